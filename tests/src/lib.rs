@@ -1,0 +1,1 @@
+//! What the whole-system tests and the benchmarks share: servers, processes and comparisons.
