@@ -1,1 +1,36 @@
-//! Pagewake.
+//! Pagewake's recovery log.
+//!
+//! The log is a chain of *records*, numbered by [`Position`]. A [`Backend`] stores it as numbered
+//! *slots*, one per append. A slot holds whole records, or one part of a record that is too large.
+//!
+//! - The [`Recorder`] queues records and appends them, one append in flight at a time.
+//! - The [`Player`] reads them back.
+//! - Both run every record through the same [`Chain`], which does no I/O.
+//!
+//! A slot can be filled only once, and that is the whole fence: a writer that finds its next slot
+//! taken has been replaced.
+//!
+//! This crate is a part of `pagewake` and has no stable interface of its own.
+
+mod backend;
+mod chain;
+pub mod conformance;
+mod environment;
+mod error;
+pub mod file;
+pub mod frame;
+mod ids;
+mod location;
+mod player;
+mod recorder;
+pub mod runtime;
+mod writer;
+
+pub use backend::{Appended, Backend, LeaseCell, SnapshotPlace};
+pub use chain::{Bookmark, Chain};
+pub use environment::{Environment, Machine, Task};
+pub use error::{LogError, Result, Violation};
+pub use ids::{Position, Slot, StoreId, WriterId};
+pub use location::Location;
+pub use player::{Played, Player};
+pub use recorder::{Gate, Mark, Recorder, RecorderOptions};

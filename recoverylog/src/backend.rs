@@ -1,0 +1,94 @@
+//! What a place must do to hold a log. [`crate::conformance`] checks it.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use object_store::ObjectStore;
+use object_store::local::LocalFileSystem;
+
+use crate::{LogError, Result, Slot};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Appended {
+    /// This very call filled the slot, durably.
+    Written,
+    /// This call wrote nothing: the slot had been filled before, by whomever.
+    Taken,
+}
+
+/// A sequence of write-once slots, numbered from 1 without gaps.
+///
+/// Every call blocks, for a few seconds at most. A failure that may pass is
+/// [`LogError::Unavailable`], and the caller tries again; a backend never repeats an append itself.
+pub trait Backend: Send + Sync {
+    /// The most bytes that one append may hold.
+    fn max_slot_bytes(&self) -> usize;
+
+    /// Gets ready for appends: creates the log if need be, and refuses unsafe settings. A backend
+    /// without a [`Self::lease`] takes its lock here, or fails with [`LogError::Locked`].
+    ///
+    /// Returns the slot of a torn last append, if it cut one off.
+    fn prepare_to_write(&self, holder: &str) -> Result<Option<Slot>>;
+
+    /// Gives up whatever [`Self::prepare_to_write`] took.
+    fn release(&self) {}
+
+    /// Fills `slot`, whose predecessor the caller has seen filled. After an error the append may
+    /// have landed, or may yet land.
+    ///
+    /// A trimmed slot stays taken. A backend that cannot tell whether it has just refilled one
+    /// fails with [`LogError::Trimmed`].
+    fn append(&self, slot: Slot, bytes: Bytes) -> Result<Appended>;
+
+    /// Reads consecutive durable slots from `from` on: at least one, and no more than a few
+    /// megabytes. Returns none only if `from` was unfilled at some moment during the call, and
+    /// first waits up to `wait` for it. A log that was never created has no slots.
+    fn read(&self, from: Slot, wait: Duration) -> Result<Vec<Bytes>>;
+
+    /// Lets go of slots before `below`, or of some of them. Reading one that is gone fails with
+    /// [`LogError::Trimmed`]. A stale call, with a lower bound than an earlier one, does nothing.
+    fn trim(&self, below: Slot) -> Result<()>;
+
+    /// The bytes that the untrimmed slots take up.
+    fn stored_bytes(&self) -> Result<u64>;
+
+    /// Where the primary shows that it lives. `None` if a lock does that.
+    fn lease(&self) -> Option<&dyn LeaseCell>;
+
+    /// Where this log's snapshots go by default.
+    fn snapshot_place(&self) -> Result<SnapshotPlace>;
+}
+
+/// One small value beside the log. The last write wins, and rewriting it takes no more room.
+pub trait LeaseCell: Send + Sync {
+    fn get(&self) -> Result<Option<Bytes>>;
+    fn put(&self, value: Bytes) -> Result<()>;
+}
+
+/// A place for snapshot files. It must put (whole and multipart), get, list by prefix and delete,
+/// each durably, and show a file only once it is complete.
+#[derive(Clone)]
+pub struct SnapshotPlace {
+    pub objects: Arc<dyn ObjectStore>,
+    /// Set if the objects are plain files below this directory, which can be linked.
+    pub directory: Option<PathBuf>,
+}
+
+impl SnapshotPlace {
+    /// The directory need not exist yet, and is not created until something is put in it.
+    pub fn local(directory: PathBuf) -> Result<Self> {
+        let prefix = object_store::path::Path::from_absolute_path(&directory).map_err(|cause| {
+            LogError::Refused(format!(
+                "cannot keep snapshots in {}: {cause}",
+                directory.display()
+            ))
+        })?;
+        let files = LocalFileSystem::new().with_fsync(true);
+        Ok(Self {
+            objects: Arc::new(object_store::prefix::PrefixStore::new(files, prefix)),
+            directory: Some(directory),
+        })
+    }
+}

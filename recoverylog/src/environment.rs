@@ -1,0 +1,46 @@
+//! Clock, randomness and threads, passed in so that a simulation can supply its own.
+
+use std::sync::LazyLock;
+use std::time::{Duration, Instant, SystemTime};
+
+use crate::runtime;
+
+pub type Task = Box<dyn FnOnce() + Send>;
+
+pub trait Environment: Send + Sync {
+    /// The wall clock. Nothing's safety depends on it.
+    fn now(&self) -> SystemTime;
+    /// A monotonic clock with an arbitrary origin.
+    fn uptime(&self) -> Duration;
+    fn sleep(&self, duration: Duration);
+    fn random(&self) -> u64;
+    /// Runs `task` later, never inside this call. Whoever needs a task's result before it has
+    /// started does the work itself, so a task may be put off for any time.
+    fn spawn(&self, task: Task);
+}
+
+/// The real machine. All stores of a process share its threads, and an idle store holds none.
+pub struct Machine;
+
+impl Environment for Machine {
+    fn now(&self) -> SystemTime {
+        SystemTime::now()
+    }
+
+    fn uptime(&self) -> Duration {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        START.elapsed()
+    }
+
+    fn sleep(&self, duration: Duration) {
+        std::thread::sleep(duration);
+    }
+
+    fn random(&self) -> u64 {
+        getrandom::u64().expect("the system has a source of randomness")
+    }
+
+    fn spawn(&self, task: Task) {
+        runtime::handle().spawn_blocking(task);
+    }
+}

@@ -1,0 +1,80 @@
+//! What can go wrong with a log.
+
+use std::io;
+use std::path::Path;
+
+use pagewake_proto::FORMAT_VERSION;
+
+use crate::{Position, Slot, StoreId};
+
+pub type Result<T, E = LogError> = std::result::Result<T, E>;
+
+/// No message here may hold a secret.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum LogError {
+    /// A backend found its own bytes damaged or missing.
+    #[error("the log is damaged at {place}: {what}")]
+    Damaged { place: String, what: String },
+    #[error("the log is damaged at position {position} (slot {slot}): {violation}")]
+    Broken {
+        position: Position,
+        slot: Slot,
+        violation: Violation,
+    },
+    #[error(
+        "{what} has format version {found}, and this Pagewake reads up to {FORMAT_VERSION}: upgrade Pagewake"
+    )]
+    NewerFormat { what: String, found: u8 },
+    #[error("the log belongs to store {found}, not to store {expected}")]
+    Foreign { expected: StoreId, found: StoreId },
+    /// A bookmark names a record that this log does not hold.
+    #[error("the log does not hold the record that was once read at position {position}")]
+    Diverged { position: Position },
+    #[error("slot {wanted} of the log has been trimmed")]
+    Trimmed { wanted: Slot },
+    #[error("the store is already open for writes by {holder}")]
+    Locked { holder: String },
+    #[error("fenced: another primary has taken over this store")]
+    Fenced,
+    #[error("outcome unknown: {0}; reopen the store to learn which commits the log holds")]
+    OutcomeUnknown(String),
+    #[error("a commit was given up because the work that it waited for failed: {0}")]
+    Abandoned(String),
+    #[error("the store is closed")]
+    Closed,
+    /// Worth trying again: a time-out, a lost connection, a leader change.
+    #[error("{0}")]
+    Unavailable(String),
+    /// Not worth trying again: a bad URL, wrong credentials, a missing bucket, unsafe settings.
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}")]
+    Io(String),
+}
+
+impl LogError {
+    pub(crate) fn io(action: &str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Io(format!("cannot {action} {}: {cause}", path.display()))
+    }
+}
+
+/// A way in which bytes or records break the log's rules.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Violation {
+    #[error("the append fails its checksum")]
+    SlotChecksum,
+    #[error("it holds the append of slot {0}")]
+    Misplaced(Slot),
+    #[error("the record cannot be decoded: {0}")]
+    Malformed(String),
+    #[error("the record's checksum does not follow from the record before")]
+    Checksum,
+    #[error("a record is missing or repeated: found position {0}")]
+    Gap(Position),
+    #[error("the writer changed, or wrote after closing, without a handoff")]
+    NoHandoff,
+    #[error("the record is older than the one before")]
+    TimeWentBack,
+    #[error("the parts of a large record are out of order")]
+    StrayPart,
+}

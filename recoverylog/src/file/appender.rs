@@ -1,0 +1,136 @@
+//! The writing side of the file log.
+
+use super::segment::{self, FRAME_HEADER_BYTES, Found, HEADER_BYTES, Segment};
+use super::{Directory, LOCK_FILE, SNAPSHOTS};
+use crate::{Appended, LogError, Result, Slot};
+
+const FIRST_SEGMENT_BYTES: u64 = 64 << 10;
+/// Zeros are written ahead of small frames, so that their syncs write no file metadata. For a
+/// larger frame that saving is not worth writing the bytes twice.
+const SMALL_FRAME_BYTES: u64 = 64 << 10;
+const MOST_ZEROS_AHEAD: u64 = 1 << 20;
+
+pub struct Appender {
+    _lock: Box<dyn Send + Sync>,
+    segment: Option<Segment>,
+    largest_segment_bytes: u64,
+    /// The segment has been written up to here, with frames or zeros.
+    filled: u64,
+    zeros_ahead: u64,
+}
+
+impl Appender {
+    /// Takes the lock and finds the head. Also returns the slot of a torn append that it cut off.
+    pub fn open(
+        directory: &Directory,
+        holder: &str,
+        largest_segment_bytes: u64,
+    ) -> Result<(Self, Option<Slot>)> {
+        let Directory { disk, path } = directory;
+        refuse_foreign_directory(directory)?;
+        disk.create_directory(path)
+            .map_err(LogError::io("create", path))?;
+        let lock = disk
+            .lock(&path.join(LOCK_FILE), holder)
+            .map_err(LogError::io("lock", path))?
+            .map_err(|holder| LogError::Locked { holder })?;
+        // The last writer may have died between a rename and its sync.
+        disk.sync_directory(path)
+            .map_err(LogError::io("sync", path))?;
+        let last = directory.segments()?.pop();
+        let mut segment = last.map(|first| directory.open(first, true)).transpose()?;
+        let torn = segment.as_mut().map(repair_end).transpose()?.flatten();
+        let appender = Self {
+            _lock: lock,
+            segment,
+            largest_segment_bytes,
+            filled: 0,
+            zeros_ahead: 16 << 10,
+        };
+        Ok((appender, torn))
+    }
+
+    pub fn append(&mut self, directory: &Directory, slot: Slot, bytes: &[u8]) -> Result<Appended> {
+        let next = self
+            .segment
+            .as_ref()
+            .map_or(Slot::FIRST, |segment| segment.next);
+        if slot < next {
+            return Ok(Appended::Taken);
+        }
+        if slot > next || bytes.is_empty() {
+            let what =
+                format!("an append to slot {slot} is empty or does not follow the log's end");
+            return Err(LogError::Io(what));
+        }
+        let frame_bytes = segment::frame_bytes(bytes.len());
+        let segment = match &mut self.segment {
+            Some(segment) if segment.has_room(bytes.len()) => segment,
+            current => {
+                let grown = current
+                    .as_ref()
+                    .map_or(FIRST_SEGMENT_BYTES, |full| full.length * 4);
+                let needed = HEADER_BYTES + frame_bytes + FRAME_HEADER_BYTES;
+                let length = grown.min(self.largest_segment_bytes).max(needed);
+                let fresh = Segment::create(&*directory.disk, &directory.path, slot, length)?;
+                // Only now that the next one exists: this is how its loss would be noticed.
+                if let Some(full) = current {
+                    full.write_frame(&[], 0)?;
+                }
+                self.filled = 0;
+                current.insert(fresh)
+            }
+        };
+        let end = segment.offset + frame_bytes;
+        let mut zeros = 0;
+        if end > self.filled && frame_bytes <= SMALL_FRAME_BYTES {
+            zeros = self.zeros_ahead.min(segment.length - end);
+            self.zeros_ahead = MOST_ZEROS_AHEAD.min(self.zeros_ahead * 2);
+            self.filled = end + zeros;
+        }
+        segment.write_frame(bytes, zeros)?;
+        Ok(Appended::Written)
+    }
+}
+
+fn refuse_foreign_directory(directory: &Directory) -> Result<()> {
+    let names = directory.names()?;
+    let is_ours = |name: &String| name == LOCK_FILE || segment::first_slot(name).is_some();
+    let is_harmless = |name: &String| name == SNAPSHOTS || name == "lost+found";
+    if names.iter().any(is_ours) || names.iter().all(is_harmless) {
+        return Ok(());
+    }
+    Err(LogError::Refused(format!(
+        "{} holds other files and no Pagewake log: name a new or empty directory",
+        directory.path.display()
+    )))
+}
+
+/// Moves to the end of the last segment, and leaves it durable with only zeros after it.
+fn repair_end(segment: &mut Segment) -> Result<Option<Slot>> {
+    let mut last_frame = segment.offset;
+    loop {
+        let offset = segment.offset;
+        match segment.read_frame()? {
+            Found::Frame(_) => last_frame = offset,
+            Found::Continued => return Err(segment.damaged("the next segment is missing")),
+            Found::Zeros | Found::Junk => break,
+        }
+    }
+    let Some(junk_bytes) = segment.inspect_tail()? else {
+        return Err(segment.damaged("an append that is not the last fails its checksum"));
+    };
+    // After a failed sync the kernel may hold the last frame as clean, though the disk lacks it.
+    let mut end = segment.read(last_frame, segment.offset - last_frame)?;
+    end.resize(end.len() + junk_bytes as usize, 0);
+    segment.write(&end, last_frame)?;
+    segment.sync()?;
+    if junk_bytes == 0 {
+        return Ok(None);
+    }
+    tracing::warn!(
+        "the log's last append (slot {}, {junk_bytes} bytes) is torn or damaged, and was cut off",
+        segment.next
+    );
+    Ok(Some(segment.next))
+}

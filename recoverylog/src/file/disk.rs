@@ -1,0 +1,119 @@
+//! The file operations that the file log needs, so that a simulation can lose power under it.
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+pub trait Disk: Send + Sync {
+    /// Creates the directory and its parents, durably.
+    fn create_directory(&self, path: &Path) -> io::Result<()>;
+    fn list(&self, directory: &Path) -> io::Result<Vec<String>>;
+    /// Creates, or replaces, a file of `length` zeros.
+    fn create(&self, path: &Path, length: u64) -> io::Result<Box<dyn DiskFile>>;
+    fn open(&self, path: &Path, writable: bool) -> io::Result<Box<dyn DiskFile>>;
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    fn remove(&self, path: &Path) -> io::Result<()>;
+    fn sync_directory(&self, path: &Path) -> io::Result<()>;
+    /// Takes an exclusive lock, held until the value is dropped, or names who has it.
+    fn lock(&self, path: &Path, holder: &str) -> io::Result<Result<Box<dyn Send + Sync>, String>>;
+}
+
+pub trait DiskFile: Send + Sync {
+    fn length(&self) -> io::Result<u64>;
+    fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+    fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+    fn sync(&self) -> io::Result<()>;
+}
+
+/// The machine's own file system.
+pub struct RealDisk;
+
+impl Disk for RealDisk {
+    fn create_directory(&self, path: &Path) -> io::Result<()> {
+        let path = std::path::absolute(path)?;
+        let missing = path.ancestors().take_while(|at| !at.is_dir()).count();
+        fs::create_dir_all(&path)?;
+        let mut parents = path.ancestors().skip(1).take(missing);
+        parents.try_for_each(|parent| self.sync_directory(parent))
+    }
+
+    fn list(&self, directory: &Path) -> io::Result<Vec<String>> {
+        fs::read_dir(directory)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect()
+    }
+
+    fn create(&self, path: &Path, length: u64) -> io::Result<Box<dyn DiskFile>> {
+        let file = read_write().create(true).truncate(true).open(path)?;
+        file.set_len(length)?;
+        Ok(Box::new(file))
+    }
+
+    fn open(&self, path: &Path, writable: bool) -> io::Result<Box<dyn DiskFile>> {
+        Ok(Box::new(read_write().write(writable).open(path)?))
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        fs::remove_file(path)
+    }
+
+    fn sync_directory(&self, path: &Path) -> io::Result<()> {
+        File::open(path)?.sync_all()
+    }
+
+    fn lock(&self, path: &Path, holder: &str) -> io::Result<Result<Box<dyn Send + Sync>, String>> {
+        let file = read_write().create(true).truncate(false).open(path)?;
+        match file.try_lock() {
+            Ok(()) => {
+                // The name is a courtesy, and a full disk must not keep the store from opening.
+                let _ = file
+                    .set_len(0)
+                    .and_then(|()| file.write_all_at(holder.as_bytes(), 0));
+                Ok(Ok(Box::new(Lock(file))))
+            }
+            Err(TryLockError::WouldBlock) => Ok(Err(match io::read_to_string(&file) {
+                Ok(holder) if !holder.is_empty() => holder,
+                _ => "another process".into(),
+            })),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+}
+
+fn read_write() -> OpenOptions {
+    let mut options = File::options();
+    options.read(true).write(true);
+    options
+}
+
+struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing would not do: a child between fork and exec shares the descriptor.
+        let _ = self.0.unlock();
+    }
+}
+
+impl DiskFile for File {
+    fn length(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.read_exact_at(buffer, offset)
+    }
+
+    fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.write_all_at(bytes, offset)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_data()
+    }
+}

@@ -1,0 +1,175 @@
+//! The log as segment files in one directory. An exclusive file lock is its fence.
+//!
+//! Each append is one frame and one `fdatasync`, so only the very last frame can be torn. A bad
+//! frame with a good one after it is therefore damage, and one with nothing after it is cut off.
+
+mod appender;
+mod disk;
+mod reader;
+mod segment;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use self::appender::Appender;
+pub use self::disk::{Disk, DiskFile, RealDisk};
+use self::reader::Reader;
+use self::segment::Segment;
+use crate::{Appended, Backend, LeaseCell, LogError, Result, Slot, SnapshotPlace};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const LOCK_FILE: &str = "writer.lock";
+const SNAPSHOTS: &str = "snapshots";
+
+#[derive(Clone, Copy)]
+pub struct FileLogLimits {
+    pub slot_bytes: usize,
+    /// Segments start small and grow to this size. It is also the step in which the log is trimmed.
+    pub segment_bytes: u64,
+}
+
+impl Default for FileLogLimits {
+    fn default() -> Self {
+        Self {
+            slot_bytes: 4 << 20,
+            segment_bytes: 16 << 20,
+        }
+    }
+}
+
+pub struct FileLog {
+    directory: Directory,
+    limits: FileLogLimits,
+    appender: Mutex<Option<Appender>>,
+    reader: Mutex<Reader>,
+}
+
+impl FileLog {
+    /// Touches nothing until it is used. The path must be absolute.
+    pub fn new(path: PathBuf) -> Self {
+        Self::on_disk(Arc::new(RealDisk), path, FileLogLimits::default())
+    }
+
+    pub fn on_disk(disk: Arc<dyn Disk>, path: PathBuf, limits: FileLogLimits) -> Self {
+        Self {
+            directory: Directory { disk, path },
+            limits,
+            appender: Mutex::default(),
+            reader: Mutex::default(),
+        }
+    }
+}
+
+impl Backend for FileLog {
+    fn max_slot_bytes(&self) -> usize {
+        self.limits.slot_bytes
+    }
+
+    fn prepare_to_write(&self, holder: &str) -> Result<Option<Slot>> {
+        let mut appender = self.appender.lock();
+        if appender.is_some() {
+            return Ok(None);
+        }
+        let (opened, torn) = Appender::open(&self.directory, holder, self.limits.segment_bytes)?;
+        *appender = Some(opened);
+        Ok(torn)
+    }
+
+    fn release(&self) {
+        *self.appender.lock() = None;
+    }
+
+    fn append(&self, slot: Slot, bytes: Bytes) -> Result<Appended> {
+        let mut appender = self.appender.lock();
+        let appender = appender.as_mut().ok_or(LogError::Closed)?;
+        appender.append(&self.directory, slot, &bytes)
+    }
+
+    fn read(&self, from: Slot, wait: Duration) -> Result<Vec<Bytes>> {
+        let start = Instant::now();
+        loop {
+            let slots = self.reader.lock().read(&self.directory, from)?;
+            let left = wait.saturating_sub(start.elapsed());
+            if !slots.is_empty() || left.is_zero() {
+                return Ok(slots);
+            }
+            std::thread::sleep(left.min(POLL_INTERVAL));
+        }
+    }
+
+    fn trim(&self, below: Slot) -> Result<()> {
+        let Directory { disk, path } = &self.directory;
+        for pair in self.directory.segments()?.windows(2) {
+            if pair[1] <= below {
+                let segment = path.join(segment::name(pair[0]));
+                // Synced one by one, so that no crash leaves a hole between two segments.
+                disk.remove(&segment)
+                    .and_then(|()| disk.sync_directory(path))
+                    .map_err(LogError::io("remove", &segment))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn stored_bytes(&self) -> Result<u64> {
+        let mut total = 0;
+        let mut segments = self.directory.segments()?.into_iter().peekable();
+        while let Some(first) = segments.next() {
+            total += match self.directory.open(first, false) {
+                Ok(segment) if segments.peek().is_some() => segment.length,
+                Ok(mut last) => {
+                    while let segment::Found::Frame(_) = last.read_frame()? {}
+                    last.offset
+                }
+                Err(LogError::Trimmed { .. }) => 0,
+                Err(error) => return Err(error),
+            };
+        }
+        Ok(total)
+    }
+
+    fn lease(&self) -> Option<&dyn LeaseCell> {
+        None
+    }
+
+    fn snapshot_place(&self) -> Result<SnapshotPlace> {
+        SnapshotPlace::local(self.directory.path.join(SNAPSHOTS))
+    }
+}
+
+struct Directory {
+    disk: Arc<dyn Disk>,
+    path: PathBuf,
+}
+
+impl Directory {
+    fn names(&self) -> Result<Vec<String>> {
+        match self.disk.list(&self.path) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            listed => listed.map_err(LogError::io("list", &self.path)),
+        }
+    }
+
+    /// The first slot of each segment, in order.
+    fn segments(&self) -> Result<Vec<Slot>> {
+        let names = self.names()?;
+        let mut slots: Vec<_> = names
+            .iter()
+            .filter_map(|name| segment::first_slot(name))
+            .collect();
+        slots.sort();
+        Ok(slots)
+    }
+
+    fn open(&self, first: Slot, writable: bool) -> Result<Segment> {
+        Segment::open(&*self.disk, &self.path, first, writable)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,154 @@
+use std::fs;
+use std::path::Path;
+
+use super::*;
+
+const LIMITS: FileLogLimits = FileLogLimits {
+    slot_bytes: 200,
+    segment_bytes: 400,
+};
+
+fn open(path: &Path) -> FileLog {
+    FileLog::on_disk(Arc::new(RealDisk), path.into(), LIMITS)
+}
+
+fn payload(slot: u64) -> Bytes {
+    vec![slot as u8; 60].into()
+}
+
+/// Ten slots in three segments.
+fn written() -> (tempfile::TempDir, Vec<PathBuf>) {
+    let directory = tempfile::tempdir().unwrap();
+    let log = open(directory.path());
+    log.prepare_to_write("test").unwrap();
+    for slot in 1..=10 {
+        log.append(Slot(slot), payload(slot)).unwrap();
+    }
+    let segments = log.directory.segments().unwrap();
+    assert_eq!(segments, [Slot(1), Slot(5), Slot(9)]);
+    let paths = segments
+        .iter()
+        .map(|first| directory.path().join(segment::name(*first)));
+    let paths = paths.collect();
+    (directory, paths)
+}
+
+/// Counts the slots that can be read, each of which must be the one that was written.
+fn count(log: &FileLog) -> Result<u64> {
+    let mut count = 0;
+    loop {
+        let slots = log.read(Slot(count + 1), Duration::ZERO)?;
+        if slots.is_empty() {
+            return Ok(count);
+        }
+        for found in slots {
+            count += 1;
+            assert_eq!(found, payload(count));
+        }
+    }
+}
+
+#[test]
+fn conforms() {
+    let directory = tempfile::tempdir().unwrap();
+    crate::conformance::run(&|name| Arc::new(FileLog::new(directory.path().join(name))));
+}
+
+#[test]
+fn a_flipped_bit_is_reported_unless_it_is_in_the_last_append() {
+    let (directory, segments) = written();
+    for (index, path) in segments.iter().enumerate() {
+        let sound = fs::read(path).unwrap();
+        for offset in 0..sound.len() {
+            let mut flipped = sound.clone();
+            flipped[offset] ^= 0x10;
+            fs::write(path, flipped).unwrap();
+            let found = count(&open(directory.path()));
+            match (index, offset) {
+                (2, 120..200) => assert_eq!(found, Ok(9)),
+                (2, 200..) | (0 | 1, 360..) => assert_eq!(found, Ok(10)),
+                _ => assert!(
+                    matches!(found, Err(LogError::Damaged { .. })),
+                    "{index} {offset}"
+                ),
+            }
+        }
+        fs::write(path, sound).unwrap();
+    }
+}
+
+#[test]
+fn a_torn_append_is_cut_off_and_its_slot_used_again() {
+    for lost in [120..200, 120..140, 150..200, 199..200] {
+        let (directory, segments) = written();
+        let mut bytes = fs::read(&segments[2]).unwrap();
+        bytes[lost.clone()].fill(0);
+        fs::write(&segments[2], bytes).unwrap();
+        let log = open(directory.path());
+        let left_a_trace = lost.len() < 80;
+        assert_eq!(
+            log.prepare_to_write("test"),
+            Ok(left_a_trace.then_some(Slot(10)))
+        );
+        assert_eq!(count(&log), Ok(9));
+        assert_eq!(log.append(Slot(10), payload(10)), Ok(Appended::Written));
+        assert_eq!(count(&open(directory.path())), Ok(10));
+    }
+}
+
+#[test]
+fn a_writer_refuses_damage_and_leaves_it_as_it_is() {
+    let (directory, segments) = written();
+    let mut bytes = fs::read(&segments[2]).unwrap();
+    bytes[40..120].fill(0);
+    fs::write(&segments[2], &bytes).unwrap();
+    let refusal = open(directory.path()).prepare_to_write("test").unwrap_err();
+    assert!(
+        refusal.to_string().contains("damaged at slot 9"),
+        "{refusal}"
+    );
+    assert_eq!(fs::read(&segments[2]).unwrap(), bytes);
+}
+
+#[test]
+fn a_missing_or_shortened_segment_is_reported() {
+    for index in [1, 2] {
+        for keep_bytes in [None, Some(0), Some(120), Some(399)] {
+            let (directory, segments) = written();
+            let bytes = fs::read(&segments[index]).unwrap();
+            match keep_bytes {
+                None => fs::remove_file(&segments[index]).unwrap(),
+                Some(keep) => fs::write(&segments[index], &bytes[..keep]).unwrap(),
+            }
+            let found = count(&open(directory.path()));
+            assert!(matches!(found, Err(LogError::Damaged { .. })), "{found:?}");
+        }
+    }
+}
+
+#[test]
+fn a_reader_keeps_up_with_a_writer_and_sees_no_damage() {
+    let directory = tempfile::tempdir().unwrap();
+    let (writer, reader) = (open(directory.path()), open(directory.path()));
+    writer.prepare_to_write("test").unwrap();
+    let writing = std::thread::spawn(move || {
+        (1..=300).try_for_each(|slot| writer.append(Slot(slot), payload(slot)).map(drop))
+    });
+    let mut next = 1;
+    while next <= 300 {
+        for found in reader.read(Slot(next), Duration::ZERO).unwrap() {
+            assert_eq!(found, payload(next));
+            next += 1;
+        }
+    }
+    writing.join().unwrap().unwrap();
+}
+
+#[test]
+fn a_directory_of_other_files_is_refused() {
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("thesis.tex"), "mine").unwrap();
+    let refusal = open(directory.path()).prepare_to_write("test").unwrap_err();
+    assert!(refusal.to_string().contains("no Pagewake log"), "{refusal}");
+    assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 1);
+}

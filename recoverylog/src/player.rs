@@ -1,0 +1,158 @@
+//! Reads records back, checking every slot and the chain.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use pagewake_proto::Record;
+use pagewake_proto::record::Body;
+
+use crate::frame::{self, Part, SlotError, SlotHeader};
+use crate::{Backend, Bookmark, LogError, Result, Slot, Violation};
+
+pub struct Played {
+    pub record: Record,
+    /// What the record takes up in the log.
+    pub stored_bytes: usize,
+    /// Set if the record ends its slot, so that a later player can resume after it.
+    pub bookmark: Option<Bookmark>,
+}
+
+/// After [`LogError::Unavailable`] a player can go on. After any other error it must be dropped.
+pub struct Player {
+    backend: Arc<dyn Backend>,
+    tip: Bookmark,
+    /// The bookmark's own slot has yet to be read again and compared.
+    unproven: bool,
+    fetched: VecDeque<Bytes>,
+    /// The records of the current slot that have not been played.
+    payload: Bytes,
+    /// The parts so far of a large record.
+    unfinished: Option<Vec<u8>>,
+    must_hand_off: bool,
+}
+
+impl Player {
+    /// A player of the records after `bookmark`.
+    pub fn new(backend: Arc<dyn Backend>, bookmark: Bookmark) -> Self {
+        Self {
+            backend,
+            tip: bookmark,
+            unproven: !bookmark.is_start(),
+            fetched: VecDeque::new(),
+            payload: Bytes::new(),
+            unfinished: None,
+            must_hand_off: false,
+        }
+    }
+
+    /// Where the player stands. Once it has reached the head, a recorder can take over from here.
+    pub fn tip(&self) -> Bookmark {
+        self.tip
+    }
+
+    /// The next record, or `None` at the head, where it first waits up to `wait`.
+    pub fn play(&mut self, wait: Duration) -> Result<Option<Played>> {
+        while self.payload.is_empty() {
+            if self.unproven {
+                self.prove_bookmark()?;
+            }
+            if self.fetched.is_empty() {
+                self.fetched = self.backend.read(self.tip.slot.next(), wait)?.into();
+            }
+            match self.fetched.pop_front() {
+                Some(bytes) => self.enter_slot(bytes)?,
+                None => return Ok(None),
+            }
+        }
+        let before = self.payload.len();
+        let mut chain = self.tip.chain;
+        let record = frame::take_record(&mut self.payload, &mut chain)
+            .map_err(|violation| self.broken(self.tip.slot, violation))?;
+        let is_handoff = matches!(record.body, Some(Body::Handoff(_)));
+        if std::mem::take(&mut self.must_hand_off) && !is_handoff {
+            return Err(self.broken(self.tip.slot, Violation::StrayPart));
+        }
+        self.tip.chain = chain;
+        Ok(Some(Played {
+            record,
+            stored_bytes: before - self.payload.len(),
+            bookmark: self.payload.is_empty().then_some(self.tip),
+        }))
+    }
+
+    fn prove_bookmark(&mut self) -> Result<()> {
+        let diverged = LogError::Diverged {
+            position: self.tip.chain.position,
+        };
+        self.fetched = self.backend.read(self.tip.slot, Duration::ZERO)?.into();
+        let bytes = self.fetched.pop_front().ok_or(diverged.clone())?;
+        let checksum = frame::slot_checksum(&bytes);
+        self.decode(self.tip.slot, bytes)?;
+        if checksum != self.tip.slot_checksum {
+            return Err(diverged);
+        }
+        self.unproven = false;
+        Ok(())
+    }
+
+    fn enter_slot(&mut self, bytes: Bytes) -> Result<()> {
+        let slot = self.tip.slot.next();
+        let checksum = frame::slot_checksum(&bytes);
+        let (header, payload) = self.decode(slot, bytes)?;
+        match (header.part, self.unfinished.take()) {
+            (Part::Whole | Part::First, voided) => {
+                self.must_hand_off |= voided.is_some();
+                if header.part == Part::Whole {
+                    self.payload = payload;
+                } else {
+                    self.unfinished = Some(payload.into());
+                }
+            }
+            (Part::Middle, Some(mut parts)) => {
+                parts.extend_from_slice(&payload);
+                self.unfinished = Some(parts);
+            }
+            (Part::Last, Some(mut parts)) => {
+                parts.extend_from_slice(&payload);
+                self.payload = parts.into();
+            }
+            (Part::Middle | Part::Last, None) => {
+                return Err(self.broken(slot, Violation::StrayPart));
+            }
+        }
+        self.tip.store = header.store;
+        self.tip.slot = slot;
+        self.tip.slot_checksum = checksum;
+        Ok(())
+    }
+
+    fn decode(&self, slot: Slot, bytes: Bytes) -> Result<(SlotHeader, Bytes)> {
+        let (header, payload) = frame::decode_slot(bytes).map_err(|error| match error {
+            SlotError::Newer(found) => LogError::NewerFormat {
+                what: "the log".into(),
+                found,
+            },
+            SlotError::Invalid(violation) => self.broken(slot, violation),
+        })?;
+        if !self.tip.is_start() && header.store != self.tip.store {
+            return Err(LogError::Foreign {
+                expected: self.tip.store,
+                found: header.store,
+            });
+        }
+        if header.slot != slot {
+            return Err(self.broken(slot, Violation::Misplaced(header.slot)));
+        }
+        Ok((header, payload))
+    }
+
+    fn broken(&self, slot: Slot, violation: Violation) -> LogError {
+        LogError::Broken {
+            position: self.tip.chain.position.next(),
+            slot,
+            violation,
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Puts one batch of records into the log, and settles what became of each append.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use backon::{BlockingRetryable, ExponentialBuilder};
+use bytes::Bytes;
+use pagewake_proto::Record;
+
+use crate::frame::{self, Part, SLOT_HEADER_BYTES, SlotHeader};
+use crate::{Appended, Backend, Bookmark, Environment, LogError, Result, Slot, WriterId};
+
+pub(crate) struct Writer {
+    pub backend: Arc<dyn Backend>,
+    pub environment: Arc<dyn Environment>,
+    pub id: WriterId,
+    /// How long one append may be tried.
+    pub timeout: Duration,
+}
+
+impl Writer {
+    pub fn max_payload_bytes(&self) -> usize {
+        self.backend.max_slot_bytes() - SLOT_HEADER_BYTES
+    }
+
+    /// Appends `records` after `tip`. Returns the new tip and the bytes appended.
+    pub fn write(&self, mut tip: Bookmark, records: Vec<Record>) -> Result<(Bookmark, u64)> {
+        let mut payload = Vec::new();
+        for record in records {
+            frame::put_record(&mut payload, &mut tip.chain, &record).map_err(|violation| {
+                LogError::Io(format!(
+                    "cannot log position {}: {violation}",
+                    record.position
+                ))
+            })?;
+        }
+        let parts = payload.chunks(self.max_payload_bytes());
+        let last = parts.len() - 1;
+        let mut appended_bytes = 0;
+        for (index, chunk) in parts.enumerate() {
+            tip.slot = tip.slot.next();
+            let header = SlotHeader {
+                part: match (index == 0, index == last) {
+                    (true, true) => Part::Whole,
+                    (true, false) => Part::First,
+                    (false, false) => Part::Middle,
+                    (false, true) => Part::Last,
+                },
+                slot: tip.slot,
+                store: tip.store,
+                writer: self.id,
+            };
+            let bytes = frame::encode_slot(header, chunk);
+            tip.slot_checksum = frame::slot_checksum(&bytes);
+            appended_bytes += bytes.len() as u64;
+            self.append(tip.slot, &bytes)?;
+        }
+        Ok((tip, appended_bytes))
+    }
+
+    fn append(&self, slot: Slot, bytes: &Bytes) -> Result<()> {
+        let deadline = self.environment.uptime().saturating_add(self.timeout);
+        let environment = self.environment.clone();
+        let mut may_have_landed = false;
+        let attempt = || {
+            match self.backend.append(slot, bytes.clone()) {
+                Ok(Appended::Written) => return Ok(()),
+                Ok(Appended::Taken) => {}
+                Err(error) => {
+                    may_have_landed = true;
+                    return Err(error);
+                }
+            }
+            // Even a first attempt can meet its own bytes: a client library may send it twice.
+            match self.backend.read(slot, Duration::ZERO) {
+                Ok(found) if found.first() == Some(bytes) => Ok(()),
+                Ok(found) if found.is_empty() => Err(LogError::Unavailable(format!(
+                    "slot {slot} was refused as taken, yet cannot be read"
+                ))),
+                Ok(_) => Err(LogError::Fenced),
+                Err(LogError::Trimmed { .. }) if !may_have_landed => Err(LogError::Fenced),
+                Err(error) => Err(error),
+            }
+        };
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(10))
+            .with_max_delay(Duration::from_millis(500))
+            .without_max_times();
+        attempt
+            .retry(pauses)
+            .sleep(move |pause| environment.sleep(pause))
+            .when(|error| {
+                matches!(error, LogError::Unavailable(_)) && self.environment.uptime() < deadline
+            })
+            .notify(|error, _| tracing::debug!(%slot, %error, "trying an append again"))
+            .call()
+            .map_err(|error| match error {
+                LogError::Fenced => error,
+                LogError::Trimmed { .. } => LogError::OutcomeUnknown(
+                    "another primary has taken over this store and trimmed the log".into(),
+                ),
+                _ => LogError::OutcomeUnknown(error.to_string()),
+            })
+    }
+}
