@@ -21,9 +21,15 @@ pub mod file;
 pub mod frame;
 mod ids;
 mod location;
+#[cfg(feature = "nats")]
+mod nats;
+#[cfg(feature = "network")]
+mod network;
 mod player;
 mod recorder;
 pub mod runtime;
+#[cfg(feature = "s3")]
+mod s3;
 mod writer;
 
 pub use backend::{Appended, Backend, LeaseCell, SnapshotPlace};

@@ -5,12 +5,22 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use crate::file::FileLog;
+#[cfg(feature = "nats")]
+use crate::nats::{self, NatsLog, NatsUrl};
+#[cfg(feature = "s3")]
+use crate::s3::{self, S3Log, S3Url};
 use crate::{Backend, LogError, Result, SnapshotPlace};
 
-/// Where a log, or its snapshots, are kept. It displays as a URL without secrets.
+/// Where a log, or its snapshots, are kept. It displays as a URL without secrets, which
+/// the next open takes from the environment or from the files that the URL names.
 #[derive(Clone)]
+#[non_exhaustive]
 pub enum Location {
     File(PathBuf),
+    #[cfg(feature = "nats")]
+    Nats(NatsUrl),
+    #[cfg(feature = "s3")]
+    S3(S3Url),
 }
 
 impl Location {
@@ -20,6 +30,15 @@ impl Location {
                 "the URL file:// names no directory".into(),
             )),
             Some(("file", path)) => Self::directory(Path::new(path)),
+            #[cfg(feature = "nats")]
+            Some(("nats", rest)) => NatsUrl::parse(rest).map(Self::Nats),
+            #[cfg(feature = "s3")]
+            Some(("s3", rest)) => S3Url::parse(rest).map(Self::S3),
+            Some((scheme, _)) if ["nats", "s3"].contains(&scheme) => {
+                Err(LogError::Refused(format!(
+                    "{scheme}:// logs are not compiled in: enable the cargo feature \"{scheme}\" of pagewake"
+                )))
+            }
             // The rest of an unknown URL may be a password.
             Some((scheme, _)) => Err(LogError::Refused(format!(
                 "unknown kind of log \"{scheme}://\": use file://DIR, nats://HOST:PORT/NAME or s3://BUCKET/PREFIX"
@@ -50,6 +69,10 @@ impl Location {
     pub fn open_log(&self) -> Result<Arc<dyn Backend>> {
         match self {
             Self::File(directory) => Ok(Arc::new(FileLog::new(directory.clone()))),
+            #[cfg(feature = "nats")]
+            Self::Nats(url) => Ok(Arc::new(NatsLog::open(url)?)),
+            #[cfg(feature = "s3")]
+            Self::S3(url) => Ok(Arc::new(S3Log::open(url)?)),
         }
     }
 
@@ -57,6 +80,10 @@ impl Location {
     pub fn open_snapshots(&self) -> Result<SnapshotPlace> {
         match self {
             Self::File(directory) => SnapshotPlace::local(directory.clone()),
+            #[cfg(feature = "nats")]
+            Self::Nats(url) => nats::open_snapshots(url),
+            #[cfg(feature = "s3")]
+            Self::S3(url) => s3::open_snapshots(url),
         }
     }
 }
@@ -65,6 +92,81 @@ impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File(directory) => write!(f, "file://{}", directory.display()),
+            #[cfg(feature = "nats")]
+            Self::Nats(url) => url.fmt(f),
+            #[cfg(feature = "s3")]
+            Self::S3(url) => url.fmt(f),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shown(url: &str) -> String {
+        Location::parse(url).map_or_else(|error| error.to_string(), |found| found.to_string())
+    }
+
+    #[test]
+    fn a_backend_that_is_not_compiled_in_names_its_feature() {
+        for (scheme, built) in [
+            ("nats", cfg!(feature = "nats")),
+            ("s3", cfg!(feature = "s3")),
+        ] {
+            let text = shown(&format!("{scheme}://me:hunter2@place/name"));
+            assert_eq!(text.contains(&format!("feature \"{scheme}\"")), !built);
+            assert!(!text.contains("hunter2"), "{text}");
+        }
+    }
+
+    #[test]
+    #[cfg(all(feature = "nats", feature = "s3"))]
+    fn a_url_is_shown_in_one_form_and_without_secrets() {
+        for (typed, expected) in [
+            ("nats://a/orders", "nats://a:4222/orders"),
+            ("nats://hunter2@a:1/orders/", "nats://a:1/orders"),
+            ("nats://me:hun@ter,2@a:1,b:2/x", "nats://a:1,b:2/x"),
+            ("nats://a:1, nats://[::1]:2/x", "nats://a:1,[::1]:2/x"),
+            (
+                "nats://a:1/x?tls=true&creds=/my%20keys/a%40b+c",
+                "nats://a:1/x?creds=/my%20keys/a%40b+c&tls=true",
+            ),
+            ("s3://bucket", "s3://bucket/"),
+            ("s3://bucket/a/b c/", "s3://bucket/a/b c"),
+            (
+                "s3://KEY:hunter%2F2@bucket/a?region=r&endpoint=http://127.0.0.1:9",
+                "s3://bucket/a?endpoint=http://127.0.0.1:9&region=r",
+            ),
+        ] {
+            assert_eq!(shown(typed), expected);
+            assert_eq!(shown(expected), expected);
+        }
+    }
+
+    #[test]
+    #[cfg(all(feature = "nats", feature = "s3"))]
+    fn a_bad_url_is_explained_and_not_repeated() {
+        for (typed, cause) in [
+            ("nats://a:4222", "name"),
+            ("nats://a/hunter2.x", "name"),
+            ("nats:///x", "HOST:PORT"),
+            ("nats://me:hunter2/x", "HOST:PORT"),
+            ("nats://me:hunter2/x@a/x", "%2F"),
+            ("nats://me:hunter2@a,me:hunter2@b/x", "once"),
+            ("nats://a/x?password=hunter2", "creds"),
+            ("nats://a/x?tls=hunter2", "true or false"),
+            ("nats://a/x?ca=1&ca=2", "twice"),
+            ("s3:///x", "bucket"),
+            ("s3://KEY:hunter2/x", "bucket"),
+            ("s3://hunter2@bucket/x", "KEY:SECRET"),
+            ("s3://KEY:hunter2/x@bucket/x", "%2F"),
+            ("s3://bucket/a//b", "prefix"),
+            ("s3://bucket/x?endpoint=http://me:hunter2%40a", "endpoint"),
+        ] {
+            let text = shown(typed);
+            assert!(Location::parse(typed).is_err(), "{typed}");
+            assert!(text.contains(cause) && !text.contains("hunter2"), "{text}");
         }
     }
 }

@@ -1,1 +1,3 @@
 //! What the whole-system tests and the benchmarks share: servers, processes and comparisons.
+
+pub mod network;

@@ -1,0 +1,81 @@
+//! Whether a stream that someone else set up, or edited, can be trusted to keep its messages.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::stream::Stream;
+use crate::Result;
+
+/// A limit of 0 or less means none.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    pub num_replicas: u32,
+    pub max_msg_size: i64,
+    pub max_msgs_per_subject: i64,
+    subjects: Vec<String>,
+    retention: String,
+    storage: String,
+    discard: String,
+    persist_mode: String,
+    max_age: i64,
+    max_msgs: i64,
+    max_bytes: i64,
+    sources: Vec<Value>,
+    no_ack: bool,
+    sealed: bool,
+    deny_purge: bool,
+    discard_new_per_subject: bool,
+}
+
+impl Settings {
+    /// Refuses a stream that was made for something else.
+    pub fn check_subject(&self, stream: &Stream) -> Result<()> {
+        if self.subjects == [stream.subject.as_str()] {
+            return Ok(());
+        }
+        Err(stream.refused(format!(
+            "it holds the subjects {:?}, where Pagewake needs {} alone: choose another name",
+            self.subjects, stream.subject
+        )))
+    }
+
+    /// Refuses a stream that could lose or withhold messages. If `last_only`, just the last
+    /// message of each subject counts.
+    pub fn check(&self, stream: &Stream, last_only: bool) -> Result<()> {
+        let evicts = self.discard != "new";
+        let losses = [
+            (self.max_age > 0, "max_age"),
+            (self.max_msgs > 0 && evicts, "max_msgs with discard old"),
+            (self.max_bytes > 0 && evicts, "max_bytes with discard old"),
+            (
+                self.max_msgs_per_subject > 0 && !last_only,
+                "max_msgs_per_subject",
+            ),
+            (self.retention != "limits", "retention policy"),
+            (self.storage != "file", "memory storage"),
+            (self.persist_mode == "async", "persist_mode"),
+        ];
+        if let Some((_, setting)) = losses.iter().find(|(found, _)| *found) {
+            return Err(stream.refused(format!(
+                "its {setting} would discard records: change that setting, or choose another name"
+            )));
+        }
+        let obstacles = [
+            (!self.sources.is_empty(), "sources"),
+            (self.no_ack, "no_ack"),
+            (self.sealed, "sealed"),
+            (self.deny_purge, "deny_purge"),
+            (self.discard_new_per_subject, "discard_new_per_subject"),
+        ];
+        if let Some((_, setting)) = obstacles.iter().find(|(found, _)| *found) {
+            return Err(
+                stream.refused(format!("Pagewake cannot write a stream with {setting} set"))
+            );
+        }
+        if last_only && self.max_msgs_per_subject != 1 {
+            return Err(stream.refused("it needs a max_msgs_per_subject of 1"));
+        }
+        self.check_subject(stream)
+    }
+}

@@ -1,0 +1,303 @@
+//! The few JetStream calls that Pagewake makes.
+//!
+//! They are plain requests, because `async-nats`'s JetStream layer hides what the fence turns on:
+//! whether a request was sent, and which server answered it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use async_nats::{HeaderMap, Request};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::connection::{Connection, REQUEST_TIMEOUT};
+use super::settings::Settings;
+use crate::{LogError, Result};
+
+/// Room in a message for the headers of a publish, or of the answer to a direct get.
+pub const HEADER_BYTES: usize = 1024;
+const REPLICAS: u32 = 3;
+/// A frozen replica still draws requests, so it is given up on early.
+const REPLICA_TIMEOUT: Duration = Duration::from_millis(500);
+
+// JetStream's error codes.
+const NO_MESSAGE: u32 = 10037;
+const NOT_ENABLED_FOR_ACCOUNT: u32 = 10039;
+const INVALID_CONFIGURATION: u32 = 10052;
+const MESSAGE_TOO_LARGE: u32 = 10054;
+const NAME_IN_USE: u32 = 10058;
+const NO_STREAM: u32 = 10059;
+const SUBJECTS_OVERLAP: u32 = 10065;
+const WRONG_LAST_SEQUENCE: u32 = 10071;
+const NOT_CLUSTERED: u32 = 10074;
+const NOT_ENABLED: u32 = 10076;
+const MAX_BYTES_REQUIRED: u32 = 10113;
+const WRONG_LAST_SEQUENCE_IN_FLIGHT: u32 = 10164;
+
+#[derive(Clone)]
+pub struct Stream {
+    pub connection: Connection,
+    pub name: String,
+    /// The one subject, or pattern, that it holds.
+    pub subject: String,
+}
+
+#[derive(Deserialize)]
+pub struct Info {
+    pub config: Settings,
+    pub state: State,
+    #[serde(default)]
+    pub cluster: Cluster,
+    /// How many subjects match the filter, of which `state.subjects` is one page.
+    #[serde(default)]
+    total: usize,
+}
+
+#[derive(Deserialize)]
+pub struct State {
+    pub bytes: u64,
+    pub first_seq: u64,
+    pub last_seq: u64,
+    #[serde(default)]
+    subjects: BTreeMap<String, u64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Cluster {
+    pub leader: String,
+    /// Without the leader.
+    pub replicas: Vec<Replica>,
+}
+
+#[derive(Deserialize)]
+pub struct Replica {
+    /// Nanoseconds since the leader heard from it; 0 if it never has.
+    pub active: u64,
+}
+
+#[derive(Deserialize)]
+struct Acknowledgement {
+    stream: String,
+    seq: u64,
+    #[serde(default)]
+    duplicate: bool,
+}
+
+#[derive(Deserialize)]
+struct ApiError {
+    #[serde(default)]
+    err_code: u32,
+    #[serde(default)]
+    description: String,
+}
+
+/// Which message to get.
+#[derive(Clone, Copy)]
+pub enum Wanted<'a> {
+    Sequence(u64),
+    LastOf(&'a str),
+}
+
+impl Wanted<'_> {
+    fn request(self) -> Request {
+        json_request(&match self {
+            Self::Sequence(sequence) => json!({ "seq": sequence }),
+            Self::LastOf(subject) => json!({ "last_by_subj": subject }),
+        })
+    }
+}
+
+impl Stream {
+    /// Asks the leader. `None` if there is no such stream.
+    pub async fn info(&self) -> Result<Option<Info>> {
+        self.info_with(Request::new()).await
+    }
+
+    async fn info_with(&self, request: Request) -> Result<Option<Info>> {
+        match self.call::<Info>("INFO", request).await? {
+            // While a stream has no leader, any replica may answer with what it happens to hold.
+            Ok(info) if info.config.num_replicas > 1 && info.cluster.leader.is_empty() => {
+                Err(self.unavailable("it has no leader"))
+            }
+            Ok(info) => Ok(Some(info)),
+            Err(error) if error.err_code == NO_STREAM => Ok(None),
+            Err(error) => Err(self.failure(error)),
+        }
+    }
+
+    /// The subjects that match `filter` and hold a message.
+    pub async fn subjects(&self, filter: &str) -> Result<Vec<String>> {
+        let mut subjects = Vec::new();
+        loop {
+            let page = json!({ "subjects_filter": filter, "offset": subjects.len() });
+            let Some(info) = self.info_with(json_request(&page)).await? else {
+                return Ok(subjects);
+            };
+            let exhausted = info.state.subjects.is_empty();
+            subjects.extend(info.state.subjects.into_keys());
+            if exhausted || subjects.len() >= info.total {
+                return Ok(subjects);
+            }
+        }
+    }
+
+    /// Creates the stream, with `extra` settings, unless it exists.
+    pub async fn ensure(&self, mut extra: Value) -> Result<Info> {
+        if let Some(info) = self.info().await? {
+            return Ok(info);
+        }
+        extra["name"] = json!(self.name);
+        extra["subjects"] = json!([self.subject]);
+        extra["storage"] = json!("file");
+        extra["discard"] = json!("new");
+        extra["allow_direct"] = json!(true);
+        for replicas in [REPLICAS, 1] {
+            extra["num_replicas"] = json!(replicas);
+            match self.call::<Info>("CREATE", json_request(&extra)).await? {
+                Ok(info) => return Ok(info),
+                Err(error) if error.err_code == NOT_CLUSTERED => {}
+                Err(error) if error.err_code == NAME_IN_USE => break,
+                Err(error) => return Err(self.failure(error)),
+            }
+        }
+        (self.info().await?).ok_or_else(|| self.unavailable("it is still being created"))
+    }
+
+    /// Stores a message and returns its sequence.
+    pub async fn publish(&self, subject: &str, payload: Bytes) -> Result<u64> {
+        let answer = self.ask(subject, Request::new().payload(payload)).await?;
+        let stored: Acknowledgement = answer.map_err(|error| self.failure(error))?;
+        Ok(stored.seq)
+    }
+
+    /// Stores a message only if the stream ends at sequence `last`, and says whether it did.
+    pub async fn publish_after(&self, last: u64, payload: Bytes) -> Result<bool> {
+        let mut headers = HeaderMap::new();
+        headers.insert("Nats-Expected-Last-Sequence", last.to_string());
+        let request = Request::new().headers(headers).payload(payload);
+        match self.ask::<Acknowledgement>(&self.subject, request).await? {
+            // The server says so of a message that it has merely seen, and may never store.
+            Ok(stored) if stored.duplicate => Ok(false),
+            Ok(stored) if stored.stream == self.name && stored.seq == last + 1 => Ok(true),
+            Ok(stored) => Err(self.refused(format!(
+                "a message for sequence {} was stored at {} of stream {}, so the server does not fence writers",
+                last + 1,
+                stored.seq,
+                stored.stream
+            ))),
+            Err(ApiError {
+                err_code: WRONG_LAST_SEQUENCE | WRONG_LAST_SEQUENCE_IN_FLIGHT,
+                ..
+            }) => Ok(false),
+            Err(error) => Err(self.failure(error)),
+        }
+    }
+
+    /// Gets a message from the leader.
+    pub async fn get(&self, wanted: Wanted<'_>) -> Result<Option<Bytes>> {
+        #[derive(Deserialize)]
+        struct Found {
+            message: Stored,
+        }
+        #[derive(Deserialize)]
+        struct Stored {
+            #[serde(default)]
+            data: String,
+        }
+        match self.call::<Found>("MSG.GET", wanted.request()).await? {
+            Ok(found) => match BASE64_STANDARD.decode(found.message.data) {
+                Ok(bytes) => Ok(Some(bytes.into())),
+                Err(cause) => Err(self.unavailable(format!("unreadable answer: {cause}"))),
+            },
+            Err(error) if [NO_MESSAGE, NO_STREAM].contains(&error.err_code) => Ok(None),
+            Err(error) => Err(self.failure(error)),
+        }
+    }
+
+    /// Gets a message that never changes. Any replica that has it will do, and answers without
+    /// base64; but only the leader is believed when it says that there is none.
+    pub async fn get_immutable(&self, wanted: Wanted<'_>) -> Result<Option<Bytes>> {
+        let subject = format!("$JS.API.DIRECT.GET.{}", self.name);
+        let direct = self
+            .connection
+            .request(&subject, wanted.request(), REPLICA_TIMEOUT);
+        match direct.await {
+            Ok(message) if message.status.is_none() && message.headers.is_some() => {
+                Ok(Some(message.payload))
+            }
+            _ => self.get(wanted).await,
+        }
+    }
+
+    /// Removes the messages before `sequence`, which must be above 1: some servers take anything
+    /// less to mean all of them.
+    pub async fn purge_below(&self, sequence: u64) -> Result<()> {
+        assert!(sequence > 1);
+        self.purge(json!({ "seq": sequence })).await
+    }
+
+    pub async fn purge_subject(&self, filter: &str) -> Result<()> {
+        self.purge(json!({ "filter": filter })).await
+    }
+
+    async fn purge(&self, what: Value) -> Result<()> {
+        let answer = self.call::<Value>("PURGE", json_request(&what)).await?;
+        answer.map(drop).map_err(|error| self.failure(error))
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        verb: &str,
+        request: Request,
+    ) -> Result<Result<T, ApiError>> {
+        let subject = format!("$JS.API.STREAM.{verb}.{}", self.name);
+        self.ask(&subject, request).await
+    }
+
+    async fn ask<T: DeserializeOwned>(
+        &self,
+        subject: &str,
+        request: Request,
+    ) -> Result<Result<T, ApiError>> {
+        let answer = self
+            .connection
+            .request(subject, request, REQUEST_TIMEOUT)
+            .await?;
+        let decode = || {
+            let mut answer: Value = serde_json::from_slice(&answer.payload)?;
+            match answer.get_mut("error") {
+                Some(error) => serde_json::from_value(error.take()).map(Err),
+                None => serde_json::from_value(answer).map(Ok),
+            }
+        };
+        decode().map_err(|cause| self.unavailable(format!("unreadable answer: {cause}")))
+    }
+
+    fn failure(&self, error: ApiError) -> LogError {
+        match error.err_code {
+            NOT_ENABLED
+            | NOT_ENABLED_FOR_ACCOUNT
+            | INVALID_CONFIGURATION
+            | MESSAGE_TOO_LARGE
+            | SUBJECTS_OVERLAP
+            | MAX_BYTES_REQUIRED => self.refused(error.description),
+            _ => self.unavailable(error.description),
+        }
+    }
+
+    pub fn unavailable(&self, cause: impl std::fmt::Display) -> LogError {
+        (self.connection).unavailable(format!("stream {}: {cause}", self.name))
+    }
+
+    pub fn refused(&self, cause: impl std::fmt::Display) -> LogError {
+        (self.connection).refused(format!("stream {}: {cause}", self.name))
+    }
+}
+
+fn json_request(body: &Value) -> Request {
+    Request::new().payload(body.to_string().into())
+}

@@ -1,0 +1,102 @@
+//! One snapshot file on its way into JetStream.
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use chrono::Utc;
+use futures::future::try_join_all;
+use object_store::path::Path;
+use object_store::{MultipartUpload, PutPayload, PutResult, UploadPart};
+use pagewake_proto::FORMAT_VERSION;
+
+use super::objects::{Entry, NatsObjects};
+use crate::{Environment, LogError, Machine};
+
+const MAX_UPLOAD_SECONDS: i64 = 6 * 3600;
+/// Far enough past the longest upload that clocks may differ by hours.
+const ABANDONED_AFTER_SECONDS: i64 = 24 * 3600;
+
+#[derive(Debug)]
+pub struct Upload {
+    objects: NatsObjects,
+    path: Path,
+    /// `START-RANDOM`, with the start in Unix seconds.
+    id: String,
+    started: i64,
+    chunk_bytes: usize,
+    chunks: u64,
+    bytes: u64,
+}
+
+impl Upload {
+    pub fn new(objects: NatsObjects, path: Path, chunk_bytes: usize) -> Self {
+        let started = Utc::now().timestamp();
+        Self {
+            objects,
+            path,
+            id: format!("{started}-{:016x}", Machine.random()),
+            started,
+            chunk_bytes,
+            chunks: 0,
+            bytes: 0,
+        }
+    }
+}
+
+/// Whether the upload with this id, if it is still unfinished, will stay so.
+pub fn is_abandoned(id: &str) -> bool {
+    let started = id
+        .split('-')
+        .next()
+        .and_then(|text| text.parse::<i64>().ok());
+    started.is_some_and(|started| started < Utc::now().timestamp() - ABANDONED_AFTER_SECONDS)
+}
+
+#[async_trait]
+impl MultipartUpload for Upload {
+    fn put_part(&mut self, part: PutPayload) -> UploadPart {
+        let part = Bytes::from(part);
+        let chunks = part
+            .chunks(self.chunk_bytes)
+            .map(|chunk| part.slice_ref(chunk));
+        let chunks: Vec<_> = (self.chunks..).zip(chunks).collect();
+        self.chunks += chunks.len() as u64;
+        self.bytes += part.len() as u64;
+        let (objects, id) = (self.objects.clone(), self.id.clone());
+        Box::pin(async move {
+            let puts = chunks
+                .into_iter()
+                .map(|(index, chunk)| objects.put_chunk(&id, index, chunk));
+            try_join_all(puts).await?;
+            Ok(())
+        })
+    }
+
+    async fn complete(&mut self) -> object_store::Result<PutResult> {
+        let now = Utc::now().timestamp();
+        if now - self.started > MAX_UPLOAD_SECONDS {
+            let cause = format!(
+                "sending {} took over {MAX_UPLOAD_SECONDS} seconds",
+                self.path
+            );
+            return Err(LogError::Unavailable(cause).into());
+        }
+        let entry = Entry {
+            version: FORMAT_VERSION,
+            path: self.path.to_string(),
+            upload: self.id.clone(),
+            chunks: self.chunks,
+            bytes: self.bytes,
+            unix_seconds: now,
+        };
+        self.objects.put_entry(&self.path, &entry).await?;
+        Ok(PutResult {
+            e_tag: None,
+            version: None,
+            extensions: Default::default(),
+        })
+    }
+
+    async fn abort(&mut self) -> object_store::Result<()> {
+        Ok(self.objects.drop_chunks(&self.id).await?)
+    }
+}

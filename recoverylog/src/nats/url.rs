@@ -1,0 +1,137 @@
+//! `nats://` URLs, and the credentials and certificates that go with them.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use async_nats::{ConnectOptions, ServerAddr};
+use url::Url;
+
+use crate::network::{Login, UrlOptions, UrlParts, bad_url, variable};
+use crate::{LogError, Result};
+
+const DEFAULT_PORT: u16 = 4222;
+const MAX_NAME_BYTES: usize = 200;
+
+#[derive(Clone)]
+pub struct NatsUrl {
+    login: Option<Login>,
+    /// Each is `HOST:PORT`.
+    servers: Vec<String>,
+    pub(super) name: String,
+    options: UrlOptions,
+}
+
+impl NatsUrl {
+    /// Parses what follows `nats://`.
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        // Other NATS tools repeat the scheme before each server.
+        let text = text.replace(", ", ",").replace(",nats://", ",");
+        let mut parts = UrlParts::parse(&text, &["creds", "nkey", "tls", "ca", "cert", "key"])?;
+        let servers = parts.hosts.split(',').map(server).collect::<Option<_>>();
+        let servers = servers.ok_or_else(|| bad_url("name each NATS server as HOST:PORT"))?;
+        let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
+        if !(1..=MAX_NAME_BYTES).contains(&parts.path.len()) || !parts.path.chars().all(allowed) {
+            return Err(bad_url(format!(
+                "end it with the log's name, as in nats://HOST:PORT/orders: up to {MAX_NAME_BYTES} letters, digits, - and _"
+            )));
+        }
+        for (&name, value) in &mut parts.options.0 {
+            if name != "tls" {
+                // The URL is remembered, and may next be used from another directory.
+                let path = PathBuf::from(&value);
+                let path = std::path::absolute(&path).map_err(LogError::io("resolve", &path))?;
+                *value = path.display().to_string();
+            } else if value != "true" && value != "false" {
+                return Err(bad_url("the option tls is true or false"));
+            }
+        }
+        Ok(Self {
+            login: parts.login,
+            servers,
+            name: parts.path.into(),
+            options: parts.options,
+        })
+    }
+
+    pub(super) fn servers(&self) -> String {
+        self.servers.join(",")
+    }
+
+    pub(super) fn addresses(&self) -> Result<Vec<ServerAddr>> {
+        let addresses = self.servers.iter().map(|server| server.parse());
+        addresses.collect::<Result<_, _>>().map_err(bad_url)
+    }
+
+    pub(super) async fn connect_options(&self) -> Result<ConnectOptions> {
+        let mut options = self.credentials().await?;
+        if let Some(ca) = self.file("ca", "NATS_CA")? {
+            options = options.add_root_certificates(ca);
+        }
+        match (
+            self.file("cert", "NATS_CERT")?,
+            self.file("key", "NATS_KEY")?,
+        ) {
+            (Some(cert), Some(key)) => options = options.add_client_certificate(cert, key),
+            (None, None) => {}
+            _ => {
+                return Err(LogError::Refused(
+                    "a client certificate for NATS needs both cert and key".into(),
+                ));
+            }
+        }
+        Ok(options.require_tls(self.options.get("tls") == Some("true")))
+    }
+
+    async fn credentials(&self) -> Result<ConnectOptions> {
+        let mut options = ConnectOptions::new();
+        if let Some(path) = self.file("creds", "NATS_CREDS")? {
+            options = (options.credentials_file(&path).await).map_err(|_| {
+                LogError::Refused(format!("{} is not a NATS credentials file", path.display()))
+            })?;
+        }
+        if let Some(path) = self.file("nkey", "NATS_NKEY")? {
+            let seed = std::fs::read_to_string(&path).map_err(LogError::io("read", &path))?;
+            options = options.nkey(seed.trim_start_matches('\u{feff}').trim().into());
+        }
+        let login = self.login.clone().or_else(|| {
+            Some(Login {
+                user: variable("NATS_USER").or_else(|| variable("NATS_TOKEN"))?,
+                password: variable("NATS_USER").and(variable("NATS_PASSWORD")),
+            })
+        });
+        Ok(match login {
+            Some(Login { user, password }) => match password {
+                Some(password) => options.user_and_password(user, password),
+                None => options.token(user),
+            },
+            None => options,
+        })
+    }
+
+    /// The file that the URL names, or else the environment.
+    fn file(&self, option: &str, variable_name: &str) -> Result<Option<PathBuf>> {
+        let named = self.options.get(option).map(String::from);
+        let Some(path) = named.or_else(|| variable(variable_name)) else {
+            return Ok(None);
+        };
+        match std::fs::File::open(&path) {
+            Ok(_) => Ok(Some(path.into())),
+            // Not repeated, for people put the secret itself where its file's name belongs.
+            Err(cause) => Err(LogError::Refused(format!(
+                "cannot read the file named by the option {option} or by {variable_name}: {cause}"
+            ))),
+        }
+    }
+}
+
+fn server(text: &str) -> Option<String> {
+    let url = Url::parse(&format!("nats://{text}")).ok()?;
+    let host = url.host_str().filter(|_| url.fragment().is_none())?;
+    Some(format!("{host}:{}", url.port().unwrap_or(DEFAULT_PORT)))
+}
+
+impl fmt::Display for NatsUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "nats://{}/{}{}", self.servers(), self.name, self.options)
+    }
+}

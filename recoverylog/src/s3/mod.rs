@@ -1,0 +1,162 @@
+//! The log as objects in S3. A slot is an object, created with `If-None-Match`.
+//!
+//! Deleting an object makes its name free again, which would open the fence to a writer that slept
+//! through a takeover and a trim. So a trim publishes its horizon before it deletes, and every
+//! create and every read is followed by a look at the horizon.
+
+mod bucket;
+mod errors;
+mod reader;
+mod transport;
+mod url;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, future};
+use object_store::prefix::PrefixStore;
+use object_store::{PutMode, RetryConfig};
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+
+use self::bucket::{Bucket, slot_path};
+use self::reader::Reader;
+pub use self::url::S3Url;
+use crate::runtime::block_on;
+use crate::{Appended, Backend, LeaseCell, LogError, Result, Slot, SnapshotPlace};
+
+const MAX_SLOT_BYTES: usize = 4 << 20;
+const LEASE: &str = "lease";
+const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(15);
+/// What S3 deletes in one request.
+const DELETE_BATCH: usize = 1000;
+
+pub struct S3Log {
+    bucket: Arc<Bucket>,
+    /// Taken out for the length of a read, so that a read beside it starts afresh and never waits.
+    reader: Mutex<Reader>,
+    probed: Arc<OnceCell<()>>,
+}
+
+impl S3Log {
+    pub fn open(url: &S3Url) -> Result<Self> {
+        let log = Self {
+            bucket: Arc::new(Bucket::new(url)?),
+            reader: Mutex::default(),
+            probed: Arc::default(),
+        };
+        // Finds a missing bucket before a write does, on which some servers would create it.
+        let bucket = log.bucket.clone();
+        block_on(async move { bucket.horizon().await })?;
+        Ok(log)
+    }
+}
+
+pub fn open_snapshots(url: &S3Url) -> Result<SnapshotPlace> {
+    S3Log::open(url)?.snapshot_place()
+}
+
+async fn append(bucket: &Bucket, slot: Slot, bytes: Bytes) -> Result<Appended> {
+    if !bucket.put(&slot_path(slot), bytes, PutMode::Create).await? {
+        return Ok(Appended::Taken);
+    }
+    // The next trim deletes the stray object.
+    if slot < bucket.horizon().await? {
+        return Err(LogError::Trimmed { wanted: slot });
+    }
+    Ok(Appended::Written)
+}
+
+async fn trim(bucket: &Bucket, below: Slot) -> Result<()> {
+    bucket.raise_horizon(below).await?;
+    let mut batches = bucket
+        .slots(Slot::FIRST)
+        .try_take_while(|(slot, _)| future::ok(*slot < below))
+        .map_ok(|(slot, _)| slot_path(slot))
+        .chunks(DELETE_BATCH);
+    while let Some(batch) = batches.next().await {
+        bucket
+            .delete(batch.into_iter().collect::<Result<_>>()?)
+            .await?;
+    }
+    Ok(())
+}
+
+impl Backend for S3Log {
+    fn max_slot_bytes(&self) -> usize {
+        MAX_SLOT_BYTES
+    }
+
+    fn prepare_to_write(&self, _holder: &str) -> Result<Option<Slot>> {
+        let (bucket, probed) = (self.bucket.clone(), self.probed.clone());
+        block_on(async move {
+            probed
+                .get_or_try_init(|| bucket.probe())
+                .await
+                .map(|()| None)
+        })
+    }
+
+    fn append(&self, slot: Slot, bytes: Bytes) -> Result<Appended> {
+        let bucket = self.bucket.clone();
+        block_on(async move { append(&bucket, slot, bytes).await })
+    }
+
+    fn read(&self, from: Slot, wait: Duration) -> Result<Vec<Bytes>> {
+        let bucket = self.bucket.clone();
+        let mut reader = std::mem::take(&mut *self.reader.lock());
+        let (slots, reader) =
+            block_on(async move { (reader.read(&bucket, from, wait).await, reader) });
+        *self.reader.lock() = reader;
+        slots
+    }
+
+    fn trim(&self, below: Slot) -> Result<()> {
+        let bucket = self.bucket.clone();
+        block_on(async move { trim(&bucket, below).await })
+    }
+
+    fn stored_bytes(&self) -> Result<u64> {
+        let bucket = self.bucket.clone();
+        block_on(async move {
+            let slots = bucket.slots(Slot::FIRST);
+            slots
+                .try_fold(0, |total, (_, bytes)| future::ok(total + bytes))
+                .await
+        })
+    }
+
+    fn lease(&self) -> Option<&dyn LeaseCell> {
+        Some(self)
+    }
+
+    fn snapshot_place(&self) -> Result<SnapshotPlace> {
+        let retry = RetryConfig {
+            retry_timeout: Duration::from_secs(20),
+            ..RetryConfig::default()
+        };
+        let objects = self.bucket.url.client(SNAPSHOT_TIMEOUT, retry)?;
+        Ok(SnapshotPlace {
+            objects: Arc::new(PrefixStore::new(objects, "snapshots")),
+            directory: None,
+        })
+    }
+}
+
+impl LeaseCell for S3Log {
+    fn get(&self) -> Result<Option<Bytes>> {
+        let bucket = self.bucket.clone();
+        block_on(async move { bucket.get(&LEASE.into()).await })
+    }
+
+    fn put(&self, value: Bytes) -> Result<()> {
+        let bucket = self.bucket.clone();
+        block_on(async move {
+            bucket
+                .put(&LEASE.into(), value, PutMode::Overwrite)
+                .await
+                .map(drop)
+        })
+    }
+}

@@ -1,0 +1,118 @@
+//! SeaweedFS, as an S3 server.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
+
+use pagewake_recoverylog::Location;
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::Certificates;
+use super::daemon::{Daemon, installed, unused_port};
+
+/// A running server with one bucket.
+pub struct Seaweed {
+    _daemon: Daemon,
+    /// Where it speaks S3 over HTTP.
+    pub port: u16,
+    /// Where it speaks S3 over HTTPS.
+    pub tls_port: u16,
+    /// What it uses for HTTPS.
+    pub certificates: Certificates,
+    _directory: TempDir,
+}
+
+impl Seaweed {
+    /// The bucket that exists.
+    pub const BUCKET: &str = "logs";
+    /// The access key that may use it.
+    pub const KEY: &str = "pagewake";
+    /// That key's secret.
+    pub const SECRET: &str = "hunter2-seaweed";
+
+    /// Returns once the bucket takes objects.
+    pub fn start() -> Self {
+        let directory = TempDir::new().unwrap();
+        let identities = json!({ "identities": [{
+            "name": "pagewake",
+            "credentials": [{ "accessKey": Self::KEY, "secretKey": Self::SECRET }],
+            "actions": ["Admin", "Read", "Write", "List"],
+        }]});
+        fs::write(directory.path().join("s3.json"), identities.to_string()).unwrap();
+        let certificates = Certificates::generate();
+        let (port, tls_port, filer_port) = (unused_port(), unused_port(), unused_port());
+        let mut command = Command::new(installed("seaweedfs-4.18", "weed"));
+        command
+            .current_dir(&directory)
+            .args(["server", "-dir=.", "-s3", "-s3.config=s3.json"])
+            .args([
+                "-ip=127.0.0.1",
+                "-ip.bind=127.0.0.1",
+                "-s3.ip.bind=127.0.0.1",
+            ])
+            .args(["-master.telemetry=false", "-s3.port.iceberg=0"])
+            .args([
+                "-master.volumeSizeLimitMB=256",
+                "-volume.max=100",
+                "-volume.minFreeSpace=0",
+            ])
+            .args(["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"])
+            .arg(format!("-s3.cert.file={}", certificates.path("leaf.pem")))
+            .arg(format!("-s3.key.file={}", certificates.path("leaf.key")))
+            .arg(format!("-s3.port={port}"))
+            .arg(format!("-s3.port.https={tls_port}"))
+            .arg(format!("-filer.port={filer_port}"));
+        for flag in [
+            "master.port",
+            "master.port.grpc",
+            "volume.port",
+            "volume.port.grpc",
+            "filer.port.grpc",
+            "s3.port.grpc",
+        ] {
+            command.arg(format!("-{flag}={}", unused_port()));
+        }
+        let mut daemon = Daemon::start(command, directory.path().join("output"));
+        // To the filer, a bucket is a directory.
+        let put = format!(
+            "PUT /buckets/{}/ready HTTP/1.0\r\nContent-Length: 1\r\n\r\n.",
+            Self::BUCKET
+        );
+        daemon.wait_until(|_| status(filer_port, &put).is_some_and(|code| code == "201"));
+        daemon.wait_until(|_| status(port, "GET /status HTTP/1.0\r\n\r\n").is_some());
+        // Conditional writes need a lock service, which comes up seconds after the rest.
+        let location = Location::parse(&Self::url_at(port, "started")).unwrap();
+        daemon.wait_until(|_| {
+            let log = location.open_log();
+            log.is_ok_and(|log| log.prepare_to_write("a test").is_ok())
+        });
+        Self {
+            _daemon: daemon,
+            port,
+            tls_port,
+            certificates,
+            _directory: directory,
+        }
+    }
+
+    /// The URL of a log, with endpoint and credentials, so that no client looks for its own.
+    pub fn url(&self, prefix: &str) -> String {
+        Self::url_at(self.port, prefix)
+    }
+
+    /// The same, by way of another port.
+    pub fn url_at(port: u16, prefix: &str) -> String {
+        let (key, secret, bucket) = (Self::KEY, Self::SECRET, Self::BUCKET);
+        format!("s3://{key}:{secret}@{bucket}/{prefix}?endpoint=http://127.0.0.1:{port}")
+    }
+}
+
+fn status(port: u16, request: &str) -> Option<String> {
+    let mut connection = TcpStream::connect(("127.0.0.1", port)).ok()?;
+    connection.write_all(request.as_bytes()).ok()?;
+    let mut response = String::new();
+    connection.read_to_string(&mut response).ok()?;
+    Some(response.split(' ').nth(1)?.into())
+}

@@ -1,0 +1,3 @@
+//! Whole-system tests, in one binary so that it is linked once.
+
+mod network;

@@ -1,0 +1,128 @@
+//! Network logs, against real servers.
+
+mod nats_access;
+mod nats_log;
+mod s3_log;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use pagewake_proto::record::Body;
+use pagewake_proto::{Changes, Handoff};
+use pagewake_recoverylog::{
+    Appended, Backend, Bookmark, Location, LogError, Machine, Player, Recorder, RecorderOptions,
+    Slot,
+};
+use pagewake_tests::network::{Proxy, eventually};
+
+fn try_open(url: &str) -> Result<Arc<dyn Backend>, LogError> {
+    Location::parse(url)?.open_log()
+}
+
+fn open(url: &str) -> Arc<dyn Backend> {
+    try_open(url).unwrap()
+}
+
+fn try_writer(url: &str) -> Result<Arc<dyn Backend>, LogError> {
+    let backend = try_open(url)?;
+    backend.prepare_to_write("a test")?;
+    Ok(backend)
+}
+
+fn writer(url: &str) -> Arc<dyn Backend> {
+    try_writer(url).unwrap()
+}
+
+/// Opening `url` for writes must fail soon, name `cause`, and show no password.
+#[track_caller]
+fn failure(url: &str, cause: &str) -> LogError {
+    let start = Instant::now();
+    let error = try_writer(url).err().expect("the log was opened");
+    let text = error.to_string();
+    assert!(text.contains(cause) && !text.contains("hunter2"), "{text}");
+    assert!(start.elapsed() < Duration::from_secs(15), "{text}");
+    error
+}
+
+#[track_caller]
+fn assert_refused(url: &str, cause: &str) {
+    let error = failure(url, cause);
+    assert!(matches!(error, LogError::Refused(_)), "{error:?}");
+}
+
+/// Fills each of these slots with its own number.
+fn fill(backend: &dyn Backend, slots: impl IntoIterator<Item = u64>) {
+    for number in slots {
+        let appended = backend.append(Slot(number), number.to_string().into());
+        assert_eq!(appended, Ok(Appended::Written));
+    }
+}
+
+/// The numbers that [`fill`] wrote, from a slot to the head.
+fn numbers(backend: &dyn Backend, from: u64) -> Result<Vec<u64>, LogError> {
+    let mut numbers = Vec::new();
+    loop {
+        let slots = backend.read(Slot(from + numbers.len() as u64), Duration::ZERO)?;
+        if slots.is_empty() {
+            return Ok(numbers);
+        }
+        let number = |slot: &Bytes| str::from_utf8(slot).unwrap().parse::<u64>().unwrap();
+        numbers.extend(slots.iter().map(number));
+    }
+}
+
+/// Reads to the head, through any passing failure.
+fn head(backend: &Arc<dyn Backend>) -> Bookmark {
+    let mut player = Player::new(backend.clone(), Bookmark::default());
+    eventually("the head", || {
+        loop {
+            match player.play(Duration::ZERO) {
+                Ok(Some(_)) => {}
+                Ok(None) => return Some(player.tip()),
+                Err(LogError::Unavailable(_)) => return None,
+                Err(error) => panic!("{error}"),
+            }
+        }
+    })
+}
+
+fn recorder(backend: &Arc<dyn Backend>, timeout: Duration) -> Arc<Recorder> {
+    let options = RecorderOptions {
+        environment: Arc::new(Machine),
+        unacknowledged_bytes: 1 << 20,
+        timeout,
+    };
+    let taken = Recorder::take_over(backend.clone(), head(backend), Handoff::default(), options);
+    taken.unwrap().unwrap()
+}
+
+fn commit(recorder: &Arc<Recorder>) -> Result<(), LogError> {
+    let position = recorder.push(Body::Changes(Changes::default()))?;
+    recorder.wait(position).map(drop)
+}
+
+/// `url` goes through `proxy`, where an append is a request that contains `append`.
+fn lost_answers_are_settled_and_an_outage_is_reported(url: &str, proxy: &Proxy, append: &str) {
+    let backend = writer(url);
+    let patient = recorder(&backend, Duration::from_secs(60));
+    for round in 1..=3 {
+        proxy.lose_answer_to(append);
+        commit(&patient).unwrap();
+        assert_eq!(proxy.lost_answers(), round);
+        proxy.cut();
+        commit(&patient).unwrap();
+    }
+    assert_eq!(head(&backend).slot, Slot(7));
+
+    let hasty = recorder(&backend, Duration::from_secs(1));
+    proxy.set_down(true);
+    let outcome = commit(&hasty);
+    assert!(
+        matches!(outcome, Err(LogError::OutcomeUnknown(_))),
+        "{outcome:?}"
+    );
+    proxy.set_down(false);
+    commit(&recorder(&writer(url), Duration::from_secs(60))).unwrap();
+    assert_eq!(commit(&patient), Err(LogError::Fenced));
+}
