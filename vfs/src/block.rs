@@ -1,0 +1,55 @@
+//! Files are kept as blocks of one size whatever SQLite's page size is, so that journals, the WAL
+//! and a change of page size need no handling of their own.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::Result;
+
+pub const BLOCK_BYTES: usize = 4096;
+pub static ZERO_BLOCK: [u8; BLOCK_BYTES] = [0; BLOCK_BYTES];
+
+pub type Block = Arc<[u8; BLOCK_BYTES]>;
+
+/// Something that files can be read from.
+pub trait Blocks {
+    /// `None` stands for zeros.
+    fn block(&self, name: &str, index: u64) -> Result<Option<Block>>;
+
+    /// Fills `buffer`, with zeros where nothing was written.
+    fn read_at(&self, name: &str, buffer: &mut [u8], offset: u64) -> Result<()> {
+        for piece in pieces(offset, buffer.len()) {
+            let block = self.block(name, piece.index)?;
+            let bytes = block.as_deref().unwrap_or(&ZERO_BLOCK);
+            buffer[piece.in_buffer].copy_from_slice(&bytes[piece.in_block]);
+        }
+        Ok(())
+    }
+}
+
+/// The part of a byte range that lies in one block.
+pub struct Piece {
+    pub index: u64,
+    pub in_block: Range<usize>,
+    pub in_buffer: Range<usize>,
+}
+
+pub fn pieces(offset: u64, length: usize) -> impl Iterator<Item = Piece> {
+    let mut done = 0;
+    std::iter::from_fn(move || {
+        let at = offset + done as u64;
+        let start = (at % BLOCK_BYTES as u64) as usize;
+        let count = (length - done).min(BLOCK_BYTES - start);
+        done += count;
+        (count > 0).then(|| Piece {
+            index: at / BLOCK_BYTES as u64,
+            in_block: start..start + count,
+            in_buffer: done - count..done,
+        })
+    })
+}
+
+/// How many of `length` bytes at `offset` lie inside a file of `size`.
+pub fn available(size: u64, offset: u64, length: usize) -> usize {
+    size.saturating_sub(offset).min(length as u64) as usize
+}

@@ -1,0 +1,281 @@
+//! The methods of `sqlite3_file`. The numbered promises are in the parent module.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+use std::{ptr, slice};
+
+use libsqlite3_sys::{self as sqlite, SQLITE_OK, sqlite3_file, sqlite3_io_methods};
+
+use super::{Registration, SqliteApi, c_string, guard, text};
+use crate::{Control, File, Lock, Result, ShmLock};
+
+#[repr(C)]
+pub(super) struct OpenFile {
+    base: sqlite3_file,
+    file: Box<dyn File>,
+    registration: Arc<Registration>,
+}
+
+pub(super) fn wrap(file: Box<dyn File>, registration: Arc<Registration>) -> OpenFile {
+    OpenFile {
+        base: sqlite3_file { pMethods: &METHODS },
+        file,
+        registration,
+    }
+}
+
+static METHODS: sqlite3_io_methods = sqlite3_io_methods {
+    iVersion: 2,
+    xClose: Some(close),
+    xRead: Some(read),
+    xWrite: Some(write),
+    xTruncate: Some(truncate),
+    xSync: Some(sync),
+    xFileSize: Some(file_size),
+    xLock: Some(lock),
+    xUnlock: Some(unlock),
+    xCheckReservedLock: Some(check_reserved_lock),
+    xFileControl: Some(file_control),
+    xSectorSize: Some(sector_size),
+    xDeviceCharacteristics: Some(device_characteristics),
+    xShmMap: Some(shm_map),
+    xShmLock: Some(shm_lock),
+    xShmBarrier: Some(shm_barrier),
+    xShmUnmap: Some(shm_unmap),
+    xFetch: None,
+    xUnfetch: None,
+};
+
+/// # Safety
+/// `slot` is an open file of this VFS, and no other call is using it (promise 1).
+unsafe fn with_file(
+    slot: *mut sqlite3_file,
+    io_code: c_int,
+    call: impl FnOnce(&mut dyn File) -> Result<c_int>,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    let open = unsafe { &mut *slot.cast::<OpenFile>() };
+    guard(&open.registration.api, io_code, || call(&mut *open.file))
+}
+
+fn done(outcome: Result<()>) -> Result<c_int> {
+    outcome.map(|()| SQLITE_OK)
+}
+
+unsafe extern "C" fn close(slot: *mut sqlite3_file) -> c_int {
+    // SAFETY: promise 1: this is the last call, so the value can be moved out.
+    let open = unsafe { slot.cast::<OpenFile>().read() };
+    let api = open.registration.api;
+    guard(&api, sqlite::SQLITE_IOERR_CLOSE, || {
+        drop(open);
+        Ok(SQLITE_OK)
+    })
+}
+
+unsafe extern "C" fn read(
+    slot: *mut sqlite3_file,
+    out: *mut c_void,
+    length: c_int,
+    offset: i64,
+) -> c_int {
+    // SAFETY: promises 1 and 3. The buffer is only written to.
+    unsafe {
+        let buffer = slice::from_raw_parts_mut(out.cast::<u8>(), length as usize);
+        with_file(slot, sqlite::SQLITE_IOERR_READ, |file| {
+            let count = file.read(buffer, offset as u64)?;
+            buffer[count..].fill(0);
+            Ok(if count < buffer.len() {
+                sqlite::SQLITE_IOERR_SHORT_READ
+            } else {
+                SQLITE_OK
+            })
+        })
+    }
+}
+
+unsafe extern "C" fn write(
+    slot: *mut sqlite3_file,
+    bytes: *const c_void,
+    length: c_int,
+    offset: i64,
+) -> c_int {
+    // SAFETY: promises 1 and 3.
+    unsafe {
+        let bytes = slice::from_raw_parts(bytes.cast::<u8>(), length as usize);
+        with_file(slot, sqlite::SQLITE_IOERR_WRITE, |file| {
+            done(file.write(bytes, offset as u64))
+        })
+    }
+}
+
+unsafe extern "C" fn truncate(slot: *mut sqlite3_file, size: i64) -> c_int {
+    // SAFETY: promise 1.
+    unsafe {
+        with_file(slot, sqlite::SQLITE_IOERR_TRUNCATE, |file| {
+            done(file.truncate(size as u64))
+        })
+    }
+}
+
+/// Writes reach the log in order, and the commit point waits for it. Nothing is left to sync.
+extern "C" fn sync(_: *mut sqlite3_file, _: c_int) -> c_int {
+    SQLITE_OK
+}
+
+unsafe extern "C" fn file_size(slot: *mut sqlite3_file, out: *mut i64) -> c_int {
+    // SAFETY: promises 1 and 3.
+    unsafe {
+        with_file(slot, sqlite::SQLITE_IOERR_FSTAT, |file| {
+            done(file.size().map(|size| *out = size as i64))
+        })
+    }
+}
+
+fn lock_level(level: c_int) -> Lock {
+    match level {
+        sqlite::SQLITE_LOCK_NONE => Lock::None,
+        sqlite::SQLITE_LOCK_SHARED => Lock::Shared,
+        sqlite::SQLITE_LOCK_RESERVED => Lock::Reserved,
+        _ => Lock::Exclusive,
+    }
+}
+
+unsafe extern "C" fn lock(slot: *mut sqlite3_file, level: c_int) -> c_int {
+    // SAFETY: promise 1.
+    unsafe {
+        with_file(slot, sqlite::SQLITE_IOERR_LOCK, |file| {
+            done(file.lock(lock_level(level)))
+        })
+    }
+}
+
+unsafe extern "C" fn unlock(slot: *mut sqlite3_file, level: c_int) -> c_int {
+    // SAFETY: promise 1.
+    unsafe {
+        with_file(slot, sqlite::SQLITE_IOERR_UNLOCK, |file| {
+            file.unlock(lock_level(level));
+            Ok(SQLITE_OK)
+        })
+    }
+}
+
+unsafe extern "C" fn check_reserved_lock(slot: *mut sqlite3_file, out: *mut c_int) -> c_int {
+    // SAFETY: promises 1 and 3.
+    unsafe {
+        with_file(slot, sqlite::SQLITE_IOERR_CHECKRESERVEDLOCK, |file| {
+            *out = file.is_reserved().into();
+            Ok(SQLITE_OK)
+        })
+    }
+}
+
+unsafe extern "C" fn file_control(
+    slot: *mut sqlite3_file,
+    operation: c_int,
+    argument: *mut c_void,
+) -> c_int {
+    // SAFETY: promises 1 and 4.
+    unsafe {
+        let api = ptr::from_ref(&Arc::as_ref(&(*slot.cast::<OpenFile>()).registration).api);
+        with_file(slot, sqlite::SQLITE_IOERR_FSYNC, |file| {
+            let control = match operation {
+                sqlite::SQLITE_FCNTL_PDB => {
+                    Control::Connection(argument.cast::<*const c_void>().read().addr())
+                }
+                sqlite::SQLITE_FCNTL_BEGIN_ATOMIC_WRITE => Control::BeginBatch,
+                sqlite::SQLITE_FCNTL_COMMIT_ATOMIC_WRITE => Control::CommitBatch,
+                sqlite::SQLITE_FCNTL_ROLLBACK_ATOMIC_WRITE => Control::RollbackBatch,
+                sqlite::SQLITE_FCNTL_COMMIT_PHASETWO => Control::Committed,
+                sqlite::SQLITE_FCNTL_SYNC => match text(argument.cast())? {
+                    Some(super_journal) => Control::Prepared(super_journal),
+                    None => return Ok(SQLITE_OK),
+                },
+                sqlite::SQLITE_FCNTL_PRAGMA => return Ok(pragma(&*api, file, argument.cast())),
+                _ => return Ok(sqlite::SQLITE_NOTFOUND),
+            };
+            done(file.control(control))
+        })
+    }
+}
+
+/// # Safety
+/// `words` is the argument of `SQLITE_FCNTL_PRAGMA`: the answer, the name and the argument.
+unsafe fn pragma(api: &SqliteApi, file: &mut dyn File, words: *mut *mut c_char) -> c_int {
+    // SAFETY: the caller's promise. SQLite frees the answer, so its own allocator makes it.
+    unsafe {
+        let (Ok(Some(name)), Ok(argument)) = (text(*words.add(1)), text(*words.add(2))) else {
+            return sqlite::SQLITE_NOTFOUND;
+        };
+        let (code, answer) = match file.pragma(name, argument) {
+            None => return sqlite::SQLITE_NOTFOUND,
+            Some(Ok(value)) => (SQLITE_OK, value),
+            Some(Err(error)) => (sqlite::SQLITE_ERROR, error.to_string()),
+        };
+        *words = (api.mprintf)(c"%s".as_ptr(), c_string(&answer).as_ptr());
+        code
+    }
+}
+
+extern "C" fn sector_size(_: *mut sqlite3_file) -> c_int {
+    512
+}
+
+extern "C" fn device_characteristics(_: *mut sqlite3_file) -> c_int {
+    sqlite::SQLITE_IOCAP_BATCH_ATOMIC
+        | sqlite::SQLITE_IOCAP_SAFE_APPEND
+        | sqlite::SQLITE_IOCAP_SEQUENTIAL
+        | sqlite::SQLITE_IOCAP_POWERSAFE_OVERWRITE
+}
+
+unsafe extern "C" fn shm_map(
+    slot: *mut sqlite3_file,
+    index: c_int,
+    bytes: c_int,
+    extend: c_int,
+    out: *mut *mut c_void,
+) -> c_int {
+    // SAFETY: promises 1 and 3. The region is made of atomics, so SQLite may write through the
+    // pointer, and the file keeps it alive until it is unmapped.
+    unsafe {
+        with_file(slot, sqlite::SQLITE_IOERR_SHMMAP, |file| {
+            let region = file.shm_map(index as usize, bytes as usize, extend != 0)?;
+            *out = region.map_or(ptr::null_mut(), |region| region.as_ptr().cast_mut().cast());
+            Ok(SQLITE_OK)
+        })
+    }
+}
+
+unsafe extern "C" fn shm_lock(
+    slot: *mut sqlite3_file,
+    first: c_int,
+    count: c_int,
+    flags: c_int,
+) -> c_int {
+    let lock = match flags {
+        _ if flags & sqlite::SQLITE_SHM_UNLOCK != 0 => ShmLock::Unlock,
+        _ if flags & sqlite::SQLITE_SHM_SHARED != 0 => ShmLock::Shared,
+        _ => ShmLock::Exclusive,
+    };
+    let slots = first as usize..(first + count) as usize;
+    // SAFETY: promise 1.
+    unsafe {
+        with_file(slot, sqlite::SQLITE_IOERR_SHMLOCK, |file| {
+            done(file.shm_lock(slots, lock))
+        })
+    }
+}
+
+extern "C" fn shm_barrier(_: *mut sqlite3_file) {
+    fence(Ordering::SeqCst);
+}
+
+unsafe extern "C" fn shm_unmap(slot: *mut sqlite3_file, _: c_int) -> c_int {
+    // SAFETY: promise 1.
+    unsafe {
+        with_file(slot, sqlite::SQLITE_IOERR_SHMOPEN, |file| {
+            file.shm_unmap();
+            Ok(SQLITE_OK)
+        })
+    }
+}

@@ -1,0 +1,90 @@
+//! A handle on a rollback journal, a super-journal or a WAL.
+//!
+//! When SQLite reuses such a file, the old bytes are dead. The file then starts a new generation,
+//! so that neither the page store nor a snapshot has to keep them.
+
+use std::sync::Arc;
+
+use super::Stream;
+use super::database::Database;
+use crate::names::Role;
+use crate::{Control, File, Lock, Result};
+
+pub struct JournalFile {
+    stream: Arc<Stream>,
+    database: Arc<Database>,
+    name: Arc<str>,
+    role: Role,
+}
+
+impl JournalFile {
+    pub fn new(stream: Arc<Stream>, database: Arc<Database>, name: Arc<str>, role: Role) -> Self {
+        Self {
+            stream,
+            database,
+            name,
+            role,
+        }
+    }
+}
+
+impl File for JournalFile {
+    fn read(&mut self, buffer: &mut [u8], offset: u64) -> Result<usize> {
+        self.stream.read(&self.name, buffer, offset)
+    }
+
+    fn size(&mut self) -> Result<u64> {
+        self.stream.size(&self.name)
+    }
+
+    fn is_writable(&self) -> bool {
+        true
+    }
+
+    fn write(&mut self, bytes: &[u8], offset: u64) -> Result<()> {
+        // We declare safe appends, so a live header always has its magic: zeros retire a journal.
+        if self.role == Role::Journal && offset == 0 && bytes.first() == Some(&0) {
+            return self.truncate(0);
+        }
+        let volume = &*self.stream.volume;
+        volume.check()?;
+        let mut draft = self.stream.draft.lock();
+        // A header is written only to start the file over.
+        if offset == 0 {
+            draft.delete(&self.name);
+        }
+        draft.edit_open(volume, &self.name, |overlay, below| {
+            overlay.write(bytes, offset, below)
+        })?;
+        if self.role == Role::Wal {
+            self.database.note_deciding_write(&self.stream);
+        }
+        self.stream.seal_if_large(draft)
+    }
+
+    fn truncate(&mut self, size: u64) -> Result<()> {
+        if self.role == Role::Journal && size == 0 {
+            self.stream.retire_journal(&self.database);
+            return Ok(());
+        }
+        let mut draft = self.stream.draft.lock();
+        if size >= draft.size(&self.name) {
+            return Ok(());
+        }
+        draft.edit_open(&*self.stream.volume, &self.name, |overlay, below| {
+            overlay.truncate(size, below)
+        })
+    }
+
+    // SQLite locks and controls only the database file.
+
+    fn lock(&mut self, _: Lock) -> Result<()> {
+        Ok(())
+    }
+
+    fn unlock(&mut self, _: Lock) {}
+
+    fn control(&mut self, _: Control<'_>) -> Result<()> {
+        Ok(())
+    }
+}

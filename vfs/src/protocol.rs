@@ -1,0 +1,99 @@
+//! SQLite's VFS interface, in safe terms.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use crate::{Result, VfsError, names};
+
+pub struct OpenRequest<'a> {
+    pub name: &'a str,
+    pub create: bool,
+    /// The parameters of a database's URI.
+    pub parameters: &'a [(String, String)],
+}
+
+/// Temporary files never get here: they go to the operating system's VFS.
+pub trait FileSystem: Send + Sync {
+    /// The name under which SQLite is to know a database, and from which it derives the journals'.
+    fn full_name(&self, given: &str) -> Result<String> {
+        names::database(given).map(String::from)
+    }
+    fn open(self: Arc<Self>, request: &OpenRequest<'_>) -> Result<Box<dyn File>>;
+    fn exists(&self, name: &str) -> Result<bool>;
+    /// `durably` is SQLite's request to sync the directory.
+    fn delete(&self, name: &str, durably: bool) -> Result<()>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lock {
+    None,
+    Shared,
+    Reserved,
+    Pending,
+    Exclusive,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ShmLock {
+    Shared,
+    Exclusive,
+    Unlock,
+}
+
+/// A piece of the WAL index. SQLite reads and writes it directly.
+pub type Region = Arc<[AtomicU64]>;
+
+/// The file controls that matter here. All are sent to a database file.
+#[derive(Clone, Copy, Debug)]
+pub enum Control<'a> {
+    /// Identifies the connection that opened the file.
+    Connection(usize),
+    BeginBatch,
+    CommitBatch,
+    RollbackBatch,
+    /// This database's part is written, and deleting the named super-journal will commit it.
+    Prepared(&'a str),
+    /// The commit point.
+    Committed,
+}
+
+/// An open file. Dropping it closes it and releases its locks.
+pub trait File: Send {
+    /// Returns how many bytes lay inside the file.
+    fn read(&mut self, buffer: &mut [u8], offset: u64) -> Result<usize>;
+    fn size(&mut self) -> Result<u64>;
+    fn lock(&mut self, level: Lock) -> Result<()>;
+    fn unlock(&mut self, level: Lock);
+    fn control(&mut self, control: Control<'_>) -> Result<()>;
+    fn is_writable(&self) -> bool;
+
+    fn write(&mut self, _bytes: &[u8], _offset: u64) -> Result<()> {
+        Err(VfsError::ReadOnly)
+    }
+
+    fn truncate(&mut self, _size: u64) -> Result<()> {
+        Err(VfsError::ReadOnly)
+    }
+
+    /// Whether any connection holds the reserved lock.
+    fn is_reserved(&self) -> bool {
+        false
+    }
+
+    /// Answers a PRAGMA with one value, or leaves it to SQLite.
+    fn pragma(&mut self, _name: &str, _argument: Option<&str>) -> Option<Result<String>> {
+        None
+    }
+
+    /// The file must keep the region until [`Self::shm_unmap`].
+    fn shm_map(&mut self, _index: usize, _bytes: usize, _extend: bool) -> Result<Option<Region>> {
+        Err(VfsError::ReadOnly)
+    }
+
+    fn shm_lock(&mut self, _slots: Range<usize>, _lock: ShmLock) -> Result<()> {
+        Err(VfsError::ReadOnly)
+    }
+
+    fn shm_unmap(&mut self) {}
+}
