@@ -1,0 +1,95 @@
+//! Commits on their way to the log.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use pagewake_recoverylog::{Gate, LogError, Position, Recorder};
+use pagewake_vfs::Receipt;
+
+use crate::Result;
+use crate::primary::word_failure;
+
+/// A commit that this store's connections can see, and that the log may not hold yet.
+///
+/// Call [`wait`](Self::wait), or `.await` it on any executor. Commits are acknowledged in order, so
+/// waiting for one covers all before it. Dropping this does not stop the commit.
+#[derive(Clone)]
+#[must_use = "a commit can still fail: wait for it, or for a later one"]
+pub struct Commit {
+    recorder: Arc<Recorder>,
+    position: Position,
+    decided_earlier: bool,
+}
+
+impl Commit {
+    /// Without a receipt nothing was written, and the commit stands for all that it may have read.
+    pub(crate) fn new(recorder: Arc<Recorder>, receipt: Option<Receipt>) -> Self {
+        Self {
+            position: receipt.map_or_else(
+                || recorder.last_position(),
+                |receipt| Position::new(receipt.ticket.0),
+            ),
+            decided_earlier: receipt.is_some_and(|receipt| receipt.decided_earlier),
+            recorder,
+        }
+    }
+
+    /// The position that the commit has in the log, once it is acknowledged.
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
+    /// Blocks until the log holds the commit.
+    pub fn wait(self) -> Result<Position> {
+        self.conclude(self.recorder.wait(self.position))
+    }
+
+    fn conclude(&self, outcome: Result<(), LogError>) -> Result<Position> {
+        outcome
+            .map(|()| self.position)
+            .map_err(|error| word_failure(error.into(), self.decided_earlier))
+    }
+}
+
+impl Future for Commit {
+    type Output = Result<Position>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.recorder
+            .poll(self.position, context.waker())
+            .map(|outcome| self.conclude(outcome))
+    }
+}
+
+impl fmt::Debug for Commit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Commit").field(&self.position).finish()
+    }
+}
+
+/// Keeps a commit, and every later one, out of the log until outside work is done.
+///
+/// Later transactions have seen the commit, so it cannot simply be taken back. If the hold is
+/// dropped or [aborted](Self::abort), the store closes, and reopens as it was before that commit.
+#[must_use = "dropping a hold gives up its commit and closes the store"]
+pub struct Hold(pub(crate) Gate);
+
+impl Hold {
+    /// Lets the commit enter the log.
+    pub fn release(self) {
+        self.0.settle(Ok(()));
+    }
+
+    /// Gives up the commit. `cause` appears in the errors that follow.
+    pub fn abort(self, cause: impl fmt::Display) {
+        self.0.settle(Err(cause.to_string()));
+    }
+}
+
+impl fmt::Debug for Hold {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Hold").field(&self.0.position()).finish()
+    }
+}

@@ -1,0 +1,251 @@
+//! A store's directory.
+//!
+//! ```text
+//! pagewake.json   which store this is, and where its log is
+//! lock            held by the primary or standby that uses `pages`
+//! pages/N/        RocksDB; each rebuild takes the next number
+//! log/            the log, unless it is elsewhere
+//! scratch/        readers' page directories and snapshots under way
+//! ```
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use pagewake_proto::FORMAT_VERSION;
+use pagewake_recoverylog::LogError;
+use pagewake_recoverylog::file::{Disk, RealDisk};
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+use crate::{Error, ErrorKind, Result};
+
+const IDENTITY: &str = "pagewake.json";
+const LOCK: &str = "lock";
+const PAGES: &str = "pages";
+const LOG: &str = "log";
+const SCRATCH: &str = "scratch";
+const UNFINISHED: &str = "unfinished";
+const SCRATCH_PREFIX: &str = "pagewake-scratch-";
+
+pub type Lock = Box<dyn Send + Sync>;
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub format: u8,
+    /// Unknown until the log has its first record.
+    pub store: Option<String>,
+    /// Absent for the log inside the directory, so that the directory can be moved.
+    pub log: Option<String>,
+}
+
+pub struct Directory {
+    pub path: PathBuf,
+}
+
+/// A directory that is removed when dropped, or by a later one's maker if this process dies.
+pub struct Scratch {
+    directory: TempDir,
+    _lock: Option<Lock>,
+}
+
+impl Scratch {
+    pub fn path(&self) -> &Path {
+        self.directory.path()
+    }
+}
+
+impl Directory {
+    pub fn new(path: &Path) -> Result<Self> {
+        let path = std::path::absolute(path).map_err(Error::io("resolve", path))?;
+        Ok(Self { path })
+    }
+
+    pub fn default_log(&self) -> PathBuf {
+        self.path.join(LOG)
+    }
+
+    /// `None` for a directory that is missing, empty or only half set up.
+    pub fn identity(&self) -> Result<Option<Identity>> {
+        let path = self.path.join(IDENTITY);
+        let not_a_store = |why: &str| {
+            Error::config(format_args!(
+                "{} is not a Pagewake store: {why}",
+                self.path.display()
+            ))
+        };
+        let bytes = match fs::read(&path) {
+            Ok(bytes) => bytes,
+            Err(cause) if cause.kind() == io::ErrorKind::NotADirectory => {
+                return Err(not_a_store(
+                    "a store is a directory (`import` copies a SQLite file into one)",
+                ));
+            }
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                let names = RealDisk.list(&self.path).unwrap_or_default();
+                // Opening sweeps `pages` and `scratch`, so without our lock beside them they are a stranger's.
+                let has_lock = names.iter().any(|name| name == LOCK);
+                let is_ours = |name: &str| match name {
+                    LOCK | LOG | "lost+found" => true,
+                    _ => has_lock && [IDENTITY, PAGES, SCRATCH, UNFINISHED].contains(&name),
+                };
+                return match names.iter().find(|name| !is_ours(name)) {
+                    Some(name) => Err(not_a_store(&format!(
+                        "it holds other files, such as {name:?}"
+                    ))),
+                    None => Ok(None),
+                };
+            }
+            Err(cause) => return Err(Error::io("read", &path)(cause)),
+        };
+        #[derive(Deserialize)]
+        struct Version {
+            format: u8,
+        }
+        let unreadable =
+            |cause| Error::damaged(format_args!("{} is damaged: {cause}", path.display()));
+        let Version { format } = serde_json::from_slice(&bytes).map_err(unreadable)?;
+        if format > FORMAT_VERSION {
+            let what = format!("the store {}", self.path.display());
+            return Err(LogError::NewerFormat {
+                what,
+                found: format,
+            }
+            .into());
+        }
+        serde_json::from_slice(&bytes).map_err(unreadable)
+    }
+
+    /// To be called with the lock held.
+    pub fn remember(&self, identity: &Identity) -> Result<()> {
+        if self.identity()?.as_ref() == Some(identity) {
+            return Ok(());
+        }
+        let (unfinished, path) = (self.path.join(UNFINISHED), self.path.join(IDENTITY));
+        let write = || {
+            let mut file = fs::File::create(&unfinished)?;
+            writeln!(file, "{}", serde_json::to_string_pretty(identity)?)?;
+            file.sync_all()?;
+            fs::rename(&unfinished, &path)?;
+            RealDisk.sync_directory(&self.path)
+        };
+        write().map_err(Error::io("write", &path))
+    }
+
+    /// Creates the directory if need be, and takes it.
+    pub fn lock(&self, holder: &str) -> Result<Lock> {
+        RealDisk
+            .create_directory(&self.path)
+            .map_err(Error::io("create", &self.path))?;
+        let locked = RealDisk.lock(&self.path.join(LOCK), holder);
+        locked.map_err(Error::io("lock", &self.path))?.map_err(|holder| {
+            let message = format_args!(
+                "the store {} is already open for writes by {holder}: read it with --read-only, \
+                 or give a standby a directory of its own",
+                self.path.display()
+            );
+            Error::new(ErrorKind::Busy, message)
+        })
+    }
+
+    /// The page directory in use, if there is one.
+    pub fn pages(&self) -> Option<PathBuf> {
+        self.newest_pages_number()
+            .map(|number| self.pages_at(number))
+    }
+
+    /// An unused path at which to put a page directory together.
+    pub fn unfinished_pages(&self) -> Result<PathBuf> {
+        let pages = self.path.join(PAGES);
+        RealDisk
+            .create_directory(&pages)
+            .map_err(Error::io("create", &pages))?;
+        let path = pages.join(UNFINISHED);
+        remove_tree(&path);
+        Ok(path)
+    }
+
+    /// Makes the unfinished page directory the one in use.
+    pub fn adopt_pages(&self) -> Result<PathBuf> {
+        let pages = self.path.join(PAGES);
+        let path = self.pages_at(self.newest_pages_number().map_or(1, |newest| newest + 1));
+        let unfinished = pages.join(UNFINISHED);
+        if unfinished.exists() {
+            RealDisk
+                .sync_directory(&unfinished)
+                .map_err(Error::io("sync", &unfinished))?;
+            fs::rename(&unfinished, &path).map_err(Error::io("create", &path))?;
+        }
+        Ok(path)
+    }
+
+    pub fn remove_pages_except(&self, kept: &Path) {
+        let pages = self.path.join(PAGES);
+        let names = RealDisk.list(&pages).unwrap_or_default();
+        let ours = names
+            .iter()
+            .filter(|name| *name == UNFINISHED || name.parse::<u64>().is_ok());
+        for path in ours
+            .map(|name| pages.join(name))
+            .filter(|path| path != kept)
+        {
+            remove_tree(&path);
+        }
+    }
+
+    /// Inside the store if it can be, so that snapshot files are linked and not copied.
+    pub fn scratch(&self) -> Result<Scratch> {
+        let inside = self.path.join(SCRATCH);
+        let is_usable = self.path.join(LOCK).exists() && fs::create_dir_all(&inside).is_ok();
+        let made = is_usable.then(|| make_scratch(&inside).ok()).flatten();
+        made.map_or_else(|| make_scratch(&std::env::temp_dir()), Ok)
+    }
+
+    pub fn sweep_scratch(&self) {
+        sweep_scratch(&self.path.join(SCRATCH));
+    }
+
+    fn pages_at(&self, number: u64) -> PathBuf {
+        self.path.join(PAGES).join(number.to_string())
+    }
+
+    fn newest_pages_number(&self) -> Option<u64> {
+        let names = RealDisk.list(&self.path.join(PAGES)).ok()?;
+        names.iter().filter_map(|name| name.parse().ok()).max()
+    }
+}
+
+/// A scratch directory in `parent`.
+pub fn make_scratch(parent: &Path) -> Result<Scratch> {
+    sweep_scratch(parent);
+    let make = || {
+        let directory = TempDir::with_prefix_in(SCRATCH_PREFIX, parent)?;
+        // Locked before it gets its name, so that no sweep takes this for a leftover.
+        let unnamed = directory.path().join(UNFINISHED);
+        let _lock = RealDisk.lock(&unnamed, "")?.ok();
+        fs::rename(unnamed, directory.path().join(LOCK))?;
+        Ok(Scratch { directory, _lock })
+    };
+    make().map_err(Error::io("make a scratch directory in", parent))
+}
+
+fn sweep_scratch(parent: &Path) {
+    for name in RealDisk.list(parent).unwrap_or_default() {
+        let path = parent.join(&name);
+        if name.starts_with(SCRATCH_PREFIX)
+            && let Ok(lock) = fs::File::open(path.join(LOCK))
+            && lock.try_lock().is_ok()
+        {
+            remove_tree(&path);
+        }
+    }
+}
+
+/// What cannot be removed now is only a leftover, for the next opening to collect.
+pub fn remove_tree(path: &Path) {
+    if let Err(error) = fs::remove_dir_all(path)
+        && error.kind() != io::ErrorKind::NotFound
+    {
+        tracing::debug!(path = %path.display(), %error, "cannot remove a leftover");
+    }
+}

@@ -1,0 +1,179 @@
+//! One error type, with a few kinds to match on.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use pagewake_recoverylog::LogError;
+use pagewake_vfs::VfsError;
+
+/// The result of Pagewake's own calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What a caller can do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A name, URL, path or option is wrong, or a format is too new. Nothing was changed.
+    Config,
+    /// Another primary, or another connection, has the lock.
+    Busy,
+    /// Another primary has taken over. The commit that reports this is not in the log.
+    Fenced,
+    /// The log did not answer, so a commit may or may not be in it. Reopening settles that.
+    OutcomeUnknown,
+    /// Stored data fails a check.
+    Damaged,
+    /// A disk or a server failed. A later attempt may succeed.
+    Unavailable,
+    /// SQLite refused a statement.
+    Sql,
+    /// The store has been closed.
+    Closed,
+}
+
+/// Says what happened and where. It never holds a secret.
+#[derive(Clone)]
+pub struct Error(Arc<Detail>);
+
+struct Detail {
+    kind: ErrorKind,
+    message: String,
+    log: Option<LogError>,
+    #[cfg(feature = "connection")]
+    sqlite: Option<rusqlite::Error>,
+}
+
+impl Error {
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// SQLite's own error, if the failure was SQLite's.
+    #[cfg(feature = "connection")]
+    pub fn sqlite(&self) -> Option<&rusqlite::Error> {
+        self.0.sqlite.as_ref()
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self(Arc::new(Detail::new(kind, message)))
+    }
+
+    pub(crate) fn config(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Config, message)
+    }
+
+    pub(crate) fn damaged(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Damaged, message)
+    }
+
+    pub(crate) fn io(action: &str, path: &Path) -> impl FnOnce(std::io::Error) -> Self {
+        move |cause| {
+            let message = format_args!("cannot {action} {}: {cause}", path.display());
+            Self::new(ErrorKind::Unavailable, message)
+        }
+    }
+
+    pub(crate) fn log(&self) -> Option<&LogError> {
+        self.0.log.as_ref()
+    }
+
+    pub(crate) fn is_trimmed(&self) -> bool {
+        matches!(self.log(), Some(LogError::Trimmed { .. }))
+    }
+}
+
+impl Detail {
+    fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self {
+            kind,
+            message: message.to_string(),
+            log: None,
+            #[cfg(feature = "connection")]
+            sqlite: None,
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+#[doc(hidden)]
+impl From<LogError> for Error {
+    fn from(error: LogError) -> Self {
+        use LogError as Log;
+        let kind = match error {
+            Log::Damaged { .. }
+            | Log::Broken { .. }
+            | Log::Diverged { .. }
+            | Log::Trimmed { .. } => ErrorKind::Damaged,
+            Log::NewerFormat { .. } | Log::Foreign { .. } | Log::Refused(_) => ErrorKind::Config,
+            Log::Locked { .. } => ErrorKind::Busy,
+            Log::Fenced => ErrorKind::Fenced,
+            Log::OutcomeUnknown(_) => ErrorKind::OutcomeUnknown,
+            Log::Abandoned(_) | Log::Closed => ErrorKind::Closed,
+            Log::Unavailable(_) | Log::Io(_) => ErrorKind::Unavailable,
+        };
+        Self(Arc::new(Detail {
+            log: Some(error.clone()),
+            ..Detail::new(kind, error)
+        }))
+    }
+}
+
+#[doc(hidden)]
+impl From<VfsError> for Error {
+    fn from(error: VfsError) -> Self {
+        let kind = match &error {
+            VfsError::Failed(cause) => match cause.downcast_ref::<Self>() {
+                Some(ours) => return ours.clone(),
+                None => ErrorKind::Unavailable,
+            },
+            VfsError::Busy => ErrorKind::Busy,
+            VfsError::CannotOpen(_) | VfsError::ReadOnly => ErrorKind::Config,
+            VfsError::UncoveredTooLarge { .. } | VfsError::BatchTooLarge => ErrorKind::Sql,
+        };
+        Self::new(kind, error)
+    }
+}
+
+#[doc(hidden)]
+impl From<Error> for VfsError {
+    fn from(error: Error) -> Self {
+        Self::Failed(Arc::new(error))
+    }
+}
+
+/// SQLite reduces every failure of the store to a code such as "disk I/O error". This gets the
+/// cause back, provided that it runs on the thread that made the call, as `?` does.
+#[cfg(feature = "connection")]
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        let code = error
+            .sqlite_error()
+            .map(|failure| failure.extended_code.get());
+        if let Some(cause) = code.and_then(pagewake_vfs::take_last_error) {
+            return cause.into();
+        }
+        let kind = match error.sqlite_error_code() {
+            Some(rusqlite::ErrorCode::DatabaseBusy) => ErrorKind::Busy,
+            Some(rusqlite::ErrorCode::DatabaseCorrupt) => ErrorKind::Damaged,
+            _ => ErrorKind::Sql,
+        };
+        let mut detail = Detail::new(kind, &error);
+        detail.sqlite = Some(error);
+        Self(Arc::new(detail))
+    }
+}

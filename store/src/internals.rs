@@ -1,0 +1,66 @@
+//! For Pagewake's own command, extension, simulator and tests. Nothing here is promised to stay.
+
+use std::sync::Arc;
+
+use pagewake_recoverylog::{Backend, Environment};
+use pagewake_vfs::FileSystem;
+
+pub use crate::builder::Tuning;
+pub use crate::pages::delta;
+use crate::site::Site;
+pub use crate::snapshots::decode_manifest;
+use crate::{Builder, RestorePoint, Result, Standby, Store, tools};
+
+pub fn tune(mut builder: Builder, tuning: Tuning) -> Builder {
+    builder.tuning = tuning;
+    builder
+}
+
+/// Uses `backend` in place of the one that the log's URL names.
+pub fn with_backend(mut builder: Builder, backend: Arc<dyn Backend>) -> Builder {
+    builder.backend = Some(backend);
+    builder
+}
+
+pub fn with_environment(mut builder: Builder, environment: Arc<dyn Environment>) -> Builder {
+    builder.environment = environment;
+    builder
+}
+
+/// Says whether the SQLite that will use the store has batch-atomic writes.
+pub fn with_host_batch_atomic(mut builder: Builder, batch_atomic: bool) -> Builder {
+    builder.host_batch_atomic = Some(batch_atomic);
+    builder
+}
+
+pub fn primary_files(store: &Store) -> Arc<dyn FileSystem> {
+    store.0.stream.clone()
+}
+
+pub fn standby_files(standby: &Standby) -> Arc<dyn FileSystem> {
+    standby.0.files.clone()
+}
+
+/// Stops as a killed process would: queued records and dirty pages are lost.
+pub fn crash(store: &Store) {
+    store.0.primary.abandon();
+}
+
+/// Replays to the head of the log, on this thread.
+pub fn catch_up(standby: &Standby) -> Result<()> {
+    standby.catch_up()
+}
+
+/// A reader that stays at a past moment.
+pub fn open_at(builder: Builder, at: RestorePoint) -> Result<Standby> {
+    Standby::over(tools::follower_at(
+        &Arc::new(Site::find_existing(builder)?),
+        at,
+    )?)
+}
+
+/// Refuses what [`Store::import`] would, before any store is opened.
+#[cfg(feature = "connection")]
+pub fn check_import(name: &str, file: &std::path::Path) -> Result<()> {
+    tools::open_source(name, file).map(drop)
+}

@@ -1,0 +1,41 @@
+//! The cache of blocks that RocksDB holds too.
+
+use std::fmt;
+use std::sync::Arc;
+
+use pagewake_vfs::{BLOCK_BYTES, Block};
+
+/// A page cache. Clones share it, so many stores can live within one budget.
+#[derive(Clone)]
+pub struct Cache(pub(super) Arc<quick_cache::sync::Cache<Key, Entry>>);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    /// Unique in this process for each opening of a page directory.
+    pub directory: u64,
+    pub file: u64,
+    pub block: u64,
+}
+
+/// The current version of a block.
+#[derive(Clone)]
+pub(super) struct Entry {
+    /// The block has not changed since this cut, so no older cut may use it.
+    pub since_cut: u64,
+    pub block: Block,
+}
+
+impl Cache {
+    /// A cache that grows to hold `bytes` of pages.
+    pub fn new(bytes: usize) -> Self {
+        Self(Arc::new(quick_cache::sync::Cache::new(
+            (bytes / BLOCK_BYTES).max(1),
+        )))
+    }
+}
+
+impl fmt::Debug for Cache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Cache({} bytes)", self.0.capacity() * BLOCK_BYTES as u64)
+    }
+}

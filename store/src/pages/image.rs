@@ -1,0 +1,318 @@
+//! Every file as of one position. A clone is cheap and never changes, so it serves as a view.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use pagewake_proto::record::Body;
+use pagewake_proto::{Action, Catalog, Changes, Cut, FileChange, Handoff, Patch, StoredFile};
+use pagewake_recoverylog::{Bookmark, Position};
+use pagewake_vfs::{BLOCK_BYTES, Block, Blocks, Change, FileStat, View, ZERO_BLOCK, names};
+
+use super::{Disk, delta};
+use crate::{Error, Result};
+
+/// What replaying a record or a patch costs besides its bytes.
+const FIXED_WEIGHT: u64 = 64;
+/// SQLite's largest database: 2^32 pages of 64 KiB.
+const MAX_FILE_BYTES: u64 = 1 << 48;
+
+/// Blocks that are newer than what lies below.
+#[derive(Clone)]
+pub struct Layer {
+    /// Below this layer, blocks from this index on were truncated away.
+    pub kept_blocks: u64,
+    pub blocks: imbl::OrdMap<u64, Block>,
+}
+
+impl Default for Layer {
+    fn default() -> Self {
+        Self {
+            kept_blocks: u64::MAX,
+            blocks: imbl::OrdMap::new(),
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+struct File {
+    /// New for each generation.
+    id: u64,
+    size: u64,
+    dirty: Layer,
+    frozen: Layer,
+}
+
+#[derive(Clone)]
+pub struct Image {
+    files: BTreeMap<Arc<str>, File>,
+    next_file_id: u64,
+    pub disk: Arc<Disk>,
+    pub position: Position,
+    pub weight: u64,
+    pub catalog: Arc<Catalog>,
+    pub handoff: Arc<Handoff>,
+}
+
+/// Where a block is.
+pub(super) enum Place {
+    Memory(Option<Block>),
+    Disk { file: u64 },
+}
+
+impl Image {
+    pub fn new(disk: Disk) -> Self {
+        let file = |stored: &StoredFile| File {
+            id: stored.id,
+            size: stored.size,
+            ..File::default()
+        };
+        Self {
+            files: disk
+                .cut
+                .files
+                .iter()
+                .map(|stored| (stored.name.as_str().into(), file(stored)))
+                .collect(),
+            next_file_id: disk.cut.next_file_id,
+            position: disk.bookmark().chain.position,
+            weight: disk.cut.weight,
+            catalog: disk.cut.catalog.clone().unwrap_or_default().into(),
+            handoff: disk.cut.handoff.clone().unwrap_or_default().into(),
+            disk: disk.into(),
+        }
+    }
+
+    pub fn sizes(&self) -> impl Iterator<Item = (Arc<str>, u64)> {
+        self.files
+            .iter()
+            .map(|(name, file)| (name.clone(), file.size))
+    }
+
+    pub fn databases(&self) -> impl Iterator<Item = &str> {
+        let names = self.files.keys().map(|name| &**name);
+        names.filter(|name| names::role(name).0 == names::Role::Database)
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.files.values().map(|file| file.size).sum()
+    }
+
+    pub(super) fn dirty_bytes(&self) -> usize {
+        self.files
+            .values()
+            .map(|file| file.dirty.blocks.len() * BLOCK_BYTES)
+            .sum()
+    }
+
+    pub(super) fn locate(&self, name: &str, index: u64) -> Place {
+        self.files
+            .get(name)
+            .map_or(Place::Memory(None), |file| file.locate(index))
+    }
+
+    /// Takes in the primary's own changes, and returns them as the log is to hold them.
+    pub fn record(&mut self, changes: Vec<Change>) -> Result<Vec<FileChange>> {
+        let mut recorded = Vec::with_capacity(changes.len());
+        for Change { name, overlay } in changes {
+            let mut change = FileChange {
+                name: String::from(&*name),
+                ..FileChange::default()
+            };
+            let Some(overlay) = overlay else {
+                self.files.remove(&name);
+                change.set_action(Action::Delete);
+                recorded.push(change);
+                continue;
+            };
+            change.set_action(if overlay.created {
+                Action::Create
+            } else {
+                Action::Modify
+            });
+            (change.kept_blocks, change.size) = (overlay.kept_blocks, overlay.size);
+            let (file, disk) = self.start_change(&change)?;
+            change.patches.reserve_exact(overlay.blocks.len());
+            for (index, block) in overlay.blocks {
+                let edits = delta::diff(
+                    file.block(disk, index)?.as_deref().unwrap_or(&ZERO_BLOCK),
+                    &block,
+                );
+                if !edits.is_empty() {
+                    change.patches.push(Patch {
+                        block: index,
+                        edits,
+                        checksum: crc32fast::hash(&block[..]),
+                    });
+                    file.dirty.blocks.insert(index, block);
+                }
+            }
+            let is_resized = std::mem::replace(&mut file.size, change.size) != change.size;
+            if is_resized || change.kept_blocks.is_some() || !change.patches.is_empty() {
+                recorded.push(change);
+            }
+        }
+        Ok(recorded)
+    }
+
+    /// Applies another writer's changes. After an error the image is of no use.
+    pub(super) fn replay(&mut self, changes: &Changes) -> Result<()> {
+        let position = self.position.next();
+        for change in &changes.files {
+            if change.action() == Action::Delete {
+                self.files.remove(change.name.as_str());
+                continue;
+            }
+            let (file, disk) = self.start_change(change)?;
+            for patch in &change.patches {
+                let misfit = || {
+                    Error::damaged(format_args!(
+                        "the record at position {position} does not fit block {} of {}",
+                        patch.block, change.name
+                    ))
+                };
+                if patch.block >= change.size.div_ceil(BLOCK_BYTES as u64) {
+                    return Err(misfit());
+                }
+                let old = file.block(disk, patch.block)?;
+                let old = old.as_deref().unwrap_or(&ZERO_BLOCK);
+                let mut new = Arc::new(*old);
+                delta::apply(old, &patch.edits, Arc::make_mut(&mut new))
+                    .filter(|()| crc32fast::hash(&new[..]) == patch.checksum)
+                    .ok_or_else(misfit)?;
+                file.dirty.blocks.insert(patch.block, new);
+            }
+            file.size = change.size;
+        }
+        Ok(())
+    }
+
+    /// Does all of a change that comes before its patches.
+    fn start_change(&mut self, change: &FileChange) -> Result<(&mut File, &Disk)> {
+        if change.action() == Action::Create {
+            self.next_file_id += 1;
+            let file = File {
+                id: self.next_file_id,
+                ..File::default()
+            };
+            self.files.insert(change.name.as_str().into(), file);
+        }
+        let file = self.files.get_mut(change.name.as_str());
+        let Some(file) = file.filter(|_| change.size <= MAX_FILE_BYTES) else {
+            return Err(Error::damaged(format_args!(
+                "the record at position {} makes an impossible change to {}",
+                self.position.next(),
+                change.name
+            )));
+        };
+        if let Some(kept) = change.kept_blocks {
+            file.dirty.kept_blocks = file.dirty.kept_blocks.min(kept);
+            while let Some((last, _)) = file.dirty.blocks.get_max()
+                && *last >= kept
+            {
+                file.dirty.blocks.remove(&last.clone());
+            }
+        }
+        Ok((file, &self.disk))
+    }
+
+    /// Moves past a record whose file changes, if any, have been applied.
+    pub fn advance(&mut self, body: &Body) {
+        self.position = self.position.next();
+        self.weight += FIXED_WEIGHT;
+        match body {
+            Body::Changes(changes) => {
+                let patches = changes.files.iter().flat_map(|file| &file.patches);
+                self.weight += patches
+                    .map(|patch| FIXED_WEIGHT + patch.edits.len() as u64)
+                    .sum::<u64>();
+            }
+            Body::Handoff(handoff) => {
+                self.handoff = Arc::new(Handoff {
+                    retain_seconds: handoff.retain_seconds.or(self.handoff.retain_seconds),
+                    ..handoff.clone()
+                });
+            }
+            Body::Catalog(catalog) => self.catalog = catalog.clone().into(),
+            Body::Close(_) => {}
+        }
+    }
+
+    /// Sets the dirty blocks aside for a flush, and returns the image to flush.
+    pub(super) fn freeze(&mut self) -> Self {
+        for file in self.files.values_mut() {
+            file.frozen = std::mem::take(&mut file.dirty);
+        }
+        self.clone()
+    }
+
+    /// Writes a frozen image out. The log must hold `bookmark`, which is at its position.
+    pub(super) fn flush(self, bookmark: Bookmark) -> Result<Disk> {
+        let stored = |(name, file): (&Arc<str>, &File)| StoredFile {
+            name: name.to_string(),
+            id: file.id,
+            size: file.size,
+        };
+        let cut = Cut {
+            bookmark: Some(bookmark.into()),
+            files: self.files.iter().map(stored).collect(),
+            next_file_id: self.next_file_id,
+            weight: self.weight,
+            catalog: Some((*self.catalog).clone()),
+            handoff: Some((*self.handoff).clone()),
+        };
+        let layers = self.files.into_values().map(|file| (file.id, file.frozen));
+        self.disk.advance(cut, &layers.collect())
+    }
+
+    /// Takes the disk that now holds the frozen blocks.
+    pub(super) fn thaw(&mut self, disk: Disk) {
+        self.disk = disk.into();
+        for file in self.files.values_mut() {
+            file.frozen = Layer::default();
+        }
+    }
+}
+
+impl File {
+    fn locate(&self, index: u64) -> Place {
+        if index >= self.size.div_ceil(BLOCK_BYTES as u64) {
+            return Place::Memory(None);
+        }
+        for layer in [&self.dirty, &self.frozen] {
+            let block = layer.blocks.get(&index);
+            if block.is_some() || index >= layer.kept_blocks {
+                return Place::Memory(block.cloned());
+            }
+        }
+        Place::Disk { file: self.id }
+    }
+
+    fn block(&self, disk: &Disk, index: u64) -> Result<Option<Block>> {
+        match self.locate(index) {
+            Place::Memory(block) => Ok(block),
+            Place::Disk { file } => disk.block(file, index),
+        }
+    }
+}
+
+impl Blocks for Image {
+    fn block(&self, name: &str, index: u64) -> pagewake_vfs::Result<Option<Block>> {
+        Ok(self
+            .files
+            .get(name)
+            .map_or(Ok(None), |file| file.block(&self.disk, index))?)
+    }
+}
+
+impl View for Image {
+    fn version(&self) -> u64 {
+        self.position.get()
+    }
+
+    fn stat(&self, name: &str) -> Option<FileStat> {
+        self.files.get(name).map(|file| FileStat {
+            generation: file.id,
+            size: file.size,
+        })
+    }
+}

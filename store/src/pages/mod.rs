@@ -1,0 +1,16 @@
+//! The files of a store, as of one position.
+//!
+//! A block is looked for in the dirty layer, in the frozen layer that is being flushed, in the
+//! cache, and last in RocksDB. RocksDB always holds an exact *cut*: every file as of one record
+//! that the log has acknowledged.
+
+mod cache;
+pub mod delta;
+mod image;
+mod replica;
+mod rocks;
+
+pub use cache::Cache;
+pub use image::Image;
+pub use replica::{Durability, Replica};
+pub use rocks::{Disk, PageDirectory};

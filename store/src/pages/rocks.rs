@@ -1,0 +1,358 @@
+//! The page directory: RocksDB, with a column family for each generation of each file.
+//!
+//! RocksDB's own write-ahead log is off. Each cut is one batch and one atomic flush, so after a
+//! crash the directory holds some earlier cut, whole.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use pagewake_proto::{Cut, FORMAT_VERSION};
+use pagewake_recoverylog::{Bookmark, LogError};
+use pagewake_vfs::{BLOCK_BYTES, Block};
+use parking_lot::{Mutex, RwLock};
+use prost::Message;
+use rocksdb::checkpoint::Checkpoint;
+use rocksdb::{
+    BlockBasedOptions, BoundColumnFamily, ColumnFamilyDescriptor, DBCompressionType,
+    DBWithThreadMode, FlushOptions, LogLevel, MultiThreaded, Options, ReadOptions,
+    SnapshotWithThreadMode, WriteBatch, WriteOptions,
+};
+
+use super::Cache;
+use super::cache::{Entry, Key};
+use super::image::Layer;
+use crate::directory::Scratch;
+use crate::{Error, ErrorKind, Result};
+
+type Rocks = DBWithThreadMode<MultiThreaded>;
+
+const CUT_KEY: &[u8] = b"cut";
+const CUT_FAMILY: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
+
+pub struct PageDirectory {
+    rocks: Rocks,
+    path: PathBuf,
+    cache: Cache,
+    cache_id: u64,
+    /// Counts the cuts written since opening. A read of an older cut must not fill the cache.
+    newest_cut: RwLock<u64>,
+    /// The cut that RocksDB holds. Locked while it changes, and while a checkpoint is made of it.
+    cut: Mutex<Cut>,
+    /// Whatever must outlive RocksDB: the directory's lock, or a scratch directory.
+    _keep: Arc<dyn Any + Send + Sync>,
+}
+
+struct Handles<'a> {
+    options: ReadOptions,
+    families: BTreeMap<u64, Arc<BoundColumnFamily<'a>>>,
+    _snapshot: Option<SnapshotWithThreadMode<'a, Rocks>>,
+}
+
+self_cell::self_cell!(
+    struct Pinned {
+        owner: Arc<PageDirectory>,
+        #[covariant]
+        dependent: Handles,
+    }
+);
+
+/// One cut of a page directory. It stays readable while later cuts are written.
+pub struct Disk {
+    pinned: Pinned,
+    number: u64,
+    pub cut: Cut,
+}
+
+impl PageDirectory {
+    /// Opens the directory, or creates an empty one.
+    pub fn open(path: &Path, cache: Cache, keep: Arc<dyn Any + Send + Sync>) -> Result<Disk> {
+        let mut options = options();
+        options.create_if_missing(!path.exists());
+        let names = Rocks::list_cf(&options, path).unwrap_or_else(|_| vec![CUT_FAMILY.into()]);
+        let rocks = Rocks::open_cf_descriptors(&options, path, descriptors(&names));
+        let directory = Self::wrap(rocks, path, cache, keep)?;
+        let cut = directory.cut.lock().clone();
+        // A crash can come between making or dropping a column family and the cut that says so.
+        for name in names.iter().filter(|name| *name != CUT_FAMILY) {
+            if !cut.files.iter().any(|file| family_name(file.id) == *name) {
+                directory.rocks.drop_cf(name).map_err(failure(path))?;
+            }
+        }
+        directory.pin(cut, 0, true)
+    }
+
+    /// Reads a directory that another process may be writing, as RocksDB's secondary instance.
+    pub fn observe(path: &Path, scratch: Scratch) -> Result<Disk> {
+        let mut options = options();
+        // Every file is opened at once, and so outlives its deletion by the writer.
+        options.set_max_open_files(-1);
+        let names = Rocks::list_cf(&options, path).map_err(failure(path))?;
+        let rocks = Rocks::open_cf_descriptors_as_secondary(
+            &options,
+            path,
+            scratch.path(),
+            descriptors(&names),
+        );
+        let directory = Self::wrap(rocks, path, Cache::new(0), Arc::new(scratch))?;
+        let cut = directory.cut.lock().clone();
+        directory.pin(cut, 0, false)
+    }
+
+    fn wrap(
+        rocks: Result<Rocks, rocksdb::Error>,
+        path: &Path,
+        cache: Cache,
+        keep: Arc<dyn Any + Send + Sync>,
+    ) -> Result<Arc<Self>> {
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        let rocks = rocks.map_err(failure(path))?;
+        let cut = match rocks.get(CUT_KEY).map_err(failure(path))?.as_deref() {
+            None | Some([]) => Cut::default(),
+            Some([found, ..]) if *found > FORMAT_VERSION => {
+                let what = format!("the page directory {}", path.display());
+                return Err(LogError::NewerFormat {
+                    what,
+                    found: *found,
+                }
+                .into());
+            }
+            Some([_, cut @ ..]) => Cut::decode(cut).map_err(|cause| damage(path, cause))?,
+        };
+        Ok(Arc::new(Self {
+            rocks,
+            path: path.into(),
+            cache,
+            cache_id: OPENED.fetch_add(1, Ordering::Relaxed),
+            newest_cut: RwLock::new(0),
+            cut: Mutex::new(cut),
+            _keep: keep,
+        }))
+    }
+
+    /// Links the newest cut's files into `target`, which must not exist, and returns that cut.
+    pub fn checkpoint(&self, target: &Path) -> Result<Cut> {
+        let cut = self.cut.lock();
+        let made = Checkpoint::new(&self.rocks)
+            .and_then(|checkpoint| checkpoint.create_checkpoint(target));
+        made.map_err(failure(&self.path))?;
+        Ok(cut.clone())
+    }
+
+    fn pin(self: &Arc<Self>, cut: Cut, number: u64, may_change: bool) -> Result<Disk> {
+        let pinned = Pinned::try_new(self.clone(), |directory| {
+            let snapshot = may_change.then(|| directory.rocks.snapshot());
+            let mut options = ReadOptions::default();
+            options.fill_cache(false);
+            snapshot
+                .iter()
+                .for_each(|snapshot| options.set_snapshot(snapshot));
+            let families = cut
+                .files
+                .iter()
+                .map(|file| Ok((file.id, directory.family(&family_name(file.id))?)));
+            Ok::<_, Error>(Handles {
+                options,
+                families: families.collect::<Result<_>>()?,
+                _snapshot: snapshot,
+            })
+        })?;
+        Ok(Disk {
+            pinned,
+            number,
+            cut,
+        })
+    }
+
+    fn family(&self, name: &str) -> Result<Arc<BoundColumnFamily<'_>>> {
+        let missing = || {
+            damage(
+                &self.path,
+                format_args!("the column family {name} is missing"),
+            )
+        };
+        self.rocks.cf_handle(name).ok_or_else(missing)
+    }
+
+    fn cache_key(&self, file: u64, block: u64) -> Key {
+        Key {
+            directory: self.cache_id,
+            file,
+            block,
+        }
+    }
+}
+
+impl Disk {
+    pub fn directory(&self) -> &Arc<PageDirectory> {
+        self.pinned.borrow_owner()
+    }
+
+    pub fn bookmark(&self) -> Bookmark {
+        (&self.cut.bookmark).into()
+    }
+
+    pub(super) fn block(&self, file: u64, index: u64) -> Result<Option<Block>> {
+        let (directory, handles) = (self.directory(), self.pinned.borrow_dependent());
+        let key = directory.cache_key(file, index);
+        if let Some(entry) = directory.cache.0.get(&key)
+            && entry.since_cut <= self.number
+        {
+            return Ok(Some(entry.block));
+        }
+        let Some(family) = handles.families.get(&file) else {
+            return Ok(None);
+        };
+        let found = directory
+            .rocks
+            .get_pinned_cf_opt(family, block_key(index), &handles.options);
+        let Some(bytes) = found.map_err(failure(&directory.path))? else {
+            return Ok(None);
+        };
+        let block: Block = Arc::<[u8]>::from(&*bytes)
+            .try_into()
+            .map_err(|_| damage(&directory.path, "a block has the wrong size"))?;
+        let newest_cut = directory.newest_cut.read();
+        if *newest_cut == self.number {
+            let entry = Entry {
+                since_cut: self.number,
+                block: block.clone(),
+            };
+            directory.cache.0.insert(key, entry);
+        }
+        Ok(Some(block))
+    }
+
+    /// Writes the next cut, durably. This must be the newest one, and `layers` all that changed since.
+    pub(super) fn advance(&self, cut: Cut, layers: &BTreeMap<u64, Layer>) -> Result<Self> {
+        let directory = self.directory();
+        let (rocks, path) = (&directory.rocks, &directory.path);
+        let mut current = directory.cut.lock();
+        let stored_blocks = |id: u64| {
+            let stored = self.cut.files.iter().find(|file| file.id == id);
+            stored.map(|file| file.size.div_ceil(BLOCK_BYTES as u64))
+        };
+        let cut_off = |id: u64, layer: &Layer| layer.kept_blocks..stored_blocks(id).unwrap_or(0);
+
+        let block_count: usize = layers.values().map(|layer| layer.blocks.len()).sum();
+        let mut batch =
+            WriteBatch::with_capacity_bytes(block_count * (BLOCK_BYTES + 16) + BLOCK_BYTES);
+        let mut families = vec![directory.family(CUT_FAMILY)?];
+        for (id, layer) in layers {
+            if stored_blocks(*id).is_none() {
+                rocks
+                    .create_cf(family_name(*id), &options())
+                    .map_err(failure(path))?;
+            }
+            let family = directory.family(&family_name(*id))?;
+            let cut_off = cut_off(*id, layer);
+            if !cut_off.is_empty() {
+                batch.delete_range_cf(&family, block_key(cut_off.start), block_key(cut_off.end));
+            }
+            for (index, block) in &layer.blocks {
+                batch.put_cf(&family, block_key(*index), &block[..]);
+            }
+            families.push(family);
+        }
+        batch.put(
+            CUT_KEY,
+            [vec![FORMAT_VERSION], cut.encode_to_vec()].concat(),
+        );
+        let mut unlogged = WriteOptions::default();
+        unlogged.disable_wal(true);
+        rocks.write_opt(batch, &unlogged).map_err(failure(path))?;
+        let families: Vec<_> = families.iter().collect();
+        rocks
+            .flush_cfs_opt(&families, &FlushOptions::default())
+            .map_err(failure(path))?;
+        *current = cut.clone();
+
+        let number = self.number + 1;
+        *directory.newest_cut.write() = number;
+        for (id, layer) in layers {
+            for index in cut_off(*id, layer) {
+                directory.cache.0.remove(&directory.cache_key(*id, index));
+            }
+            for (index, block) in &layer.blocks {
+                let entry = Entry {
+                    since_cut: number,
+                    block: block.clone(),
+                };
+                directory
+                    .cache
+                    .0
+                    .insert(directory.cache_key(*id, *index), entry);
+            }
+        }
+        // Older cuts keep their handles, and RocksDB frees the space when the last is gone.
+        for dead in self
+            .cut
+            .files
+            .iter()
+            .filter(|file| !layers.contains_key(&file.id))
+        {
+            rocks
+                .drop_cf(&family_name(dead.id))
+                .map_err(failure(path))?;
+        }
+        directory.pin(cut, number, true)
+    }
+}
+
+fn family_name(file: u64) -> String {
+    format!("file-{file}")
+}
+
+fn block_key(index: u64) -> [u8; 8] {
+    (index * BLOCK_BYTES as u64).to_be_bytes()
+}
+
+fn descriptors(names: &[String]) -> impl Iterator<Item = ColumnFamilyDescriptor> {
+    names
+        .iter()
+        .map(|name| ColumnFamilyDescriptor::new(name, options()))
+}
+
+fn options() -> Options {
+    let mut table = BlockBasedOptions::default();
+    // The page cache above does this job, without a lookup in each level.
+    table.disable_cache();
+    table.set_bloom_filter(10.0, false);
+    // Part of the stored format: a newer RocksDB must not change it unasked.
+    table.set_format_version(6);
+    let mut options = Options::default();
+    options.set_block_based_table_factory(&table);
+    options.set_atomic_flush(true);
+    options.set_compression_type(DBCompressionType::None);
+    // Superseded pages take up room in every snapshot until they are compacted away.
+    options.set_level_zero_file_num_compaction_trigger(3);
+    options.set_max_open_files(512);
+    options.set_max_file_opening_threads(2);
+    // Each snapshot copies the manifest.
+    options.set_max_manifest_file_size(256 << 10);
+    options.set_manifest_preallocation_size(16 << 10);
+    options.set_log_level(LogLevel::Warn);
+    options.set_keep_log_file_num(1);
+    options.set_stats_dump_period_sec(0);
+    options.set_stats_persist_period_sec(0);
+    options
+}
+
+fn damage(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::damaged(format_args!(
+        "the page directory {} is damaged: {cause}",
+        path.display()
+    ))
+}
+
+fn failure(path: &Path) -> impl FnOnce(rocksdb::Error) -> Error {
+    move |cause| match cause.kind() {
+        rocksdb::ErrorKind::IOError if !cause.as_ref().contains("No such file") => Error::new(
+            ErrorKind::Unavailable,
+            format_args!("cannot use the page directory {}: {cause}", path.display()),
+        ),
+        _ => damage(path, cause),
+    }
+}

@@ -1,0 +1,23 @@
+//! Snapshots, which bound the log and the time that recovery takes.
+//!
+//! A snapshot is a RocksDB checkpoint and a manifest that lists its files. The order of the steps
+//! is what makes a crash, or a fenced primary, harmless at any of them:
+//!
+//! 1. Ship the files that no kept snapshot has, then the manifest.
+//! 2. List everything on the shelf.
+//! 3. Append a catalog record that names the snapshots to keep. Only a primary can.
+//! 4. Delete what was listed and is not named, and trim the log.
+//!
+//! A primary that wakes at step 4 after a takeover deletes nothing of its successor's, since its
+//! list is older than its last record.
+
+mod manifest;
+mod retention;
+mod shelf;
+mod taking;
+mod transfer;
+
+pub use manifest::{decode as decode_manifest, name as manifest_name};
+pub use retention::horizon;
+pub use shelf::Shelf;
+pub use taking::Snapshotter;

@@ -1,0 +1,187 @@
+//! Moving a checkpoint's files to the shelf and back.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use futures::StreamExt;
+use object_store::ObjectStoreExt;
+use object_store::buffered::BufWriter;
+use pagewake_proto::{Manifest, ManifestFile};
+use pagewake_recoverylog::file::{Disk, RealDisk};
+use pagewake_recoverylog::runtime;
+use tokio::io::AsyncWriteExt;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::Shelf;
+use super::shelf::{self, FILES, failure};
+use crate::builder::{Progress, ProgressFn};
+use crate::{Error, Result};
+
+const PARALLEL_FETCHES: usize = 4;
+const PARALLEL_PARTS: usize = 2;
+const PART_BYTES: usize = 8 << 20;
+
+/// RocksDB never changes a table file, so it can be linked, and shared between snapshots.
+pub fn is_immutable(name: &str) -> bool {
+    name.ends_with(".sst")
+}
+
+/// A file's size and checksum.
+pub fn fingerprint(path: &Path) -> Result<(u64, u64)> {
+    let read = || {
+        let (mut file, mut hasher, mut size) = (File::open(path)?, Xxh3::new(), 0);
+        let mut buffer = vec![0; 256 << 10];
+        while let count @ 1.. = file.read(&mut buffer)? {
+            hasher.update(&buffer[..count]);
+            size += count as u64;
+        }
+        Ok((size, hasher.digest()))
+    };
+    read().map_err(Error::io("read", path))
+}
+
+impl Shelf {
+    /// Puts a local file on the shelf, durably.
+    pub(super) fn ship(&self, source: &Path, file: &ManifestFile) -> Result<()> {
+        if let Some(directory) = self.directory.as_ref().filter(|_| is_immutable(&file.name)) {
+            let folder = directory.join(FILES);
+            RealDisk
+                .create_directory(&folder)
+                .map_err(Error::io("create", &folder))?;
+            // It fails across file systems, and then the file is copied like any other.
+            if fs::hard_link(source, folder.join(&file.object)).is_ok() {
+                let synced = File::open(source).and_then(|linked| linked.sync_all());
+                return synced
+                    .and_then(|()| RealDisk.sync_directory(&folder))
+                    .map_err(Error::io("sync", &folder));
+            }
+        }
+        let (source, path) = (source.to_owned(), shelf::path(FILES, &file.object));
+        let mut upload = BufWriter::with_capacity(self.objects.clone(), path.clone(), PART_BYTES)
+            .with_max_concurrency(PARALLEL_PARTS);
+        let uploaded = runtime::block_on(async move {
+            let source = tokio::fs::File::open(source).await?;
+            let mut source = tokio::io::BufReader::with_capacity(1 << 20, source);
+            if let Err(error) = tokio::io::copy_buf(&mut source, &mut upload).await {
+                let _ = upload.abort().await;
+                return Err(error);
+            }
+            upload.shutdown().await
+        });
+        uploaded.map_err(failure("write", &path))
+    }
+
+    /// Fills the new directory `target` with a snapshot's files, each of them checked.
+    pub fn fetch(
+        &self,
+        manifest: &Manifest,
+        target: &Path,
+        sync: bool,
+        progress: &ProgressFn,
+    ) -> Result<()> {
+        fs::create_dir(target).map_err(Error::io("create", target))?;
+        let total_bytes = manifest
+            .files
+            .iter()
+            .fold(0, |total: u64, file| total.saturating_add(file.size));
+        let (next, done) = (AtomicUsize::new(0), AtomicU64::new(0));
+        let advance = |bytes: u64| {
+            let done_bytes = done.fetch_add(bytes, Ordering::Relaxed) + bytes;
+            progress(Progress::Fetching {
+                done_bytes,
+                total_bytes,
+            });
+        };
+        let work = || {
+            while let Some(file) = manifest.files.get(next.fetch_add(1, Ordering::Relaxed)) {
+                self.fetch_file(file, &target.join(&file.name), sync, &advance)
+                    .inspect_err(|_| next.store(manifest.files.len(), Ordering::Relaxed))?;
+            }
+            Ok(())
+        };
+        std::thread::scope(|scope| {
+            let workers = [(); PARALLEL_FETCHES].map(|()| scope.spawn(work));
+            let outcomes = workers.map(|worker| {
+                worker
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            });
+            outcomes.into_iter().collect()
+        })
+    }
+
+    fn fetch_file(
+        &self,
+        file: &ManifestFile,
+        target: &Path,
+        sync: bool,
+        advance: &dyn Fn(u64),
+    ) -> Result<()> {
+        let linkable = self.directory.as_ref().filter(|_| is_immutable(&file.name));
+        let found = match linkable
+            .map(|directory| fs::hard_link(directory.join(FILES).join(&file.object), target))
+        {
+            Some(Ok(())) => fingerprint(target).inspect(|(size, _)| advance(*size))?,
+            _ => self.download(file, target, sync, advance)?,
+        };
+        if found != (file.size, file.checksum) {
+            return Err(Error::damaged(format_args!(
+                "the snapshot file {} fails its checksum",
+                file.object
+            )));
+        }
+        Ok(())
+    }
+
+    fn download(
+        &self,
+        file: &ManifestFile,
+        target: &Path,
+        sync: bool,
+        advance: &dyn Fn(u64),
+    ) -> Result<(u64, u64)> {
+        let path = shelf::path(FILES, &file.object);
+        let (objects, wanted) = (self.objects.clone(), path.clone());
+        let (sender, mut chunks) = tokio::sync::mpsc::channel(4);
+        runtime::handle().spawn(async move {
+            let mut stream = match objects.get(&wanted).await {
+                Ok(found) => found.into_stream(),
+                Err(error) => futures::stream::iter([Err(error)]).boxed(),
+            };
+            while let Some(chunk) = stream.next().await
+                && sender.send(chunk).await.is_ok()
+            {}
+        });
+        let output = File::create(target).map_err(Error::io("create", target))?;
+        let (mut output, mut hasher, mut size) = (
+            io::BufWriter::with_capacity(1 << 20, output),
+            Xxh3::new(),
+            0,
+        );
+        while let Some(chunk) = chunks.blocking_recv() {
+            let chunk = chunk.map_err(|cause| match cause {
+                object_store::Error::NotFound { .. } => {
+                    Error::damaged(format_args!("the snapshot file {} is missing", file.object))
+                }
+                _ => failure("read", &path)(cause),
+            })?;
+            hasher.update(&chunk);
+            output
+                .write_all(&chunk)
+                .map_err(Error::io("write", target))?;
+            size += chunk.len() as u64;
+            advance(chunk.len() as u64);
+        }
+        let finished = output.flush().and_then(|()| {
+            if sync {
+                output.get_ref().sync_all()
+            } else {
+                Ok(())
+            }
+        });
+        finished.map_err(Error::io("write", target))?;
+        Ok((size, hasher.digest()))
+    }
+}

@@ -1,0 +1,346 @@
+//! A node that follows the log, answers read-only SQL, and can take over.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use pagewake_recoverylog::{Bookmark, LogError, Position};
+use pagewake_vfs::{Publisher, ReadOnly, View};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::follower::Follower;
+use crate::pages::{Image, Replica};
+use crate::site::Site;
+use crate::takeover::{self, Claim, LOCK_POLL, Verdict, Watch};
+use crate::{Error, ErrorKind, Result, Role, Status, Store, tools};
+
+/// How long one read of an idle log waits, and so how long closing may take.
+const FOLLOW_WAIT: Duration = Duration::from_millis(200);
+const OUTAGE_PAUSE: Duration = Duration::from_millis(200);
+
+/// Follows a store's log in the background. Clones share it.
+///
+/// Each transaction on its connections sees all databases as of one position, with whole commits
+/// only, and never holds up the replay.
+#[derive(Clone)]
+pub struct Standby(pub(crate) Arc<Following>);
+
+pub(crate) struct Following {
+    shared: Arc<Shared>,
+    pub files: Arc<ReadOnly>,
+    #[cfg(feature = "connection")]
+    pub connector: crate::connection::Connector,
+}
+
+struct Shared {
+    site: Arc<Site>,
+    role: Role,
+    /// Whoever holds this reads the log. It is gone after closing or promotion.
+    follower: Mutex<Option<Follower>>,
+    /// Tells the background thread to leave the follower to others.
+    is_stopping: AtomicBool,
+    published: Mutex<Published>,
+    moved: Condvar,
+}
+
+struct Published {
+    replica: Result<Arc<Replica>>,
+    tip: Bookmark,
+    last_at_head: Instant,
+}
+
+impl Standby {
+    pub(crate) fn start(site: Site) -> Result<Self> {
+        let site = Arc::new(site);
+        let follower = Follower::recover(site.clone())?;
+        let standby = Self::over(follower)?;
+        if site.settings.tuning.timers {
+            let shared = Arc::downgrade(&standby.0.shared);
+            let thread = std::thread::Builder::new().name("pagewake-standby".into());
+            thread
+                .spawn(move || follow(&shared))
+                .map_err(|cause| Error::new(ErrorKind::Unavailable, cause))?;
+        }
+        Ok(standby)
+    }
+
+    /// A standby that stays where the follower is, until it is told to catch up.
+    pub(crate) fn over(follower: Follower) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            site: follower.site.clone(),
+            role: if follower.site.lock().is_some() {
+                Role::Standby
+            } else {
+                Role::Reader
+            },
+            published: Mutex::new(Published {
+                replica: Ok(follower.replica.clone()),
+                tip: follower.tip(),
+                last_at_head: Instant::now(),
+            }),
+            follower: Mutex::new(Some(follower)),
+            is_stopping: AtomicBool::new(false),
+            moved: Condvar::new(),
+        });
+        let files = Arc::new(ReadOnly::new(shared.clone()));
+        Ok(Self(Arc::new(Following {
+            #[cfg(feature = "connection")]
+            connector: crate::connection::Connector::new(files.clone())?,
+            shared,
+            files,
+        })))
+    }
+
+    /// The position that a new transaction sees.
+    pub fn position(&self) -> Position {
+        self.0.shared.published.lock().tip.chain.position
+    }
+
+    /// Blocks until new transactions see `position`: this is how to read your own writes.
+    pub fn wait_for(&self, position: Position, timeout: Duration) -> Result<()> {
+        let shared = &self.0.shared;
+        let mut published = shared.published.lock();
+        let is_behind = |published: &mut Published| {
+            published.replica.is_ok() && published.tip.chain.position < position
+        };
+        if shared
+            .moved
+            .wait_while_for(&mut published, is_behind, timeout)
+            .timed_out()
+        {
+            let reached = published.tip.chain.position;
+            let message = format_args!(
+                "the standby is at position {reached}, and did not reach {position} in {timeout:?}"
+            );
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        published.replica.as_ref().map(drop).map_err(Error::clone)
+    }
+
+    /// An upper bound on how old this standby's view is: the time since it last found the log's
+    /// head, or the age of its last record by the primary's clock if that is less.
+    pub fn lag(&self) -> Duration {
+        let shared = &self.0.shared;
+        let published = shared.published.lock();
+        let written = UNIX_EPOCH + Duration::from_micros(published.tip.chain.time_micros);
+        let age = shared
+            .site
+            .settings
+            .environment
+            .now()
+            .duration_since(written);
+        published
+            .last_at_head
+            .elapsed()
+            .min(age.unwrap_or_default())
+    }
+
+    /// Fails if the standby has stopped following. It does no I/O.
+    pub fn check(&self) -> Result<()> {
+        self.0.shared.replica()?.check()
+    }
+
+    /// Writes a database, as of its last commit, to a new plain SQLite file. Returns its size.
+    pub fn export(&self, name: &str, file: impl AsRef<Path>) -> Result<u64> {
+        tools::export(self.view()?, name, file.as_ref())
+    }
+
+    /// Positions and sizes. It asks the log and the snapshots' place for theirs.
+    pub fn status(&self) -> Result<Status> {
+        let shared = &self.0.shared;
+        let tip = shared.published.lock().tip;
+        Status::gather(&shared.site, self.view()?, tip, shared.role)
+    }
+
+    /// Blocks until the primary closes or its lease lapses, then takes over. Of several standbys
+    /// one wins, and the others go on waiting. It waits out an outage of the log too.
+    ///
+    /// Connections to this standby work during the wait, and fail after it: connect to the store.
+    pub fn promote(self) -> Result<Store> {
+        let shared = &self.0.shared;
+        if shared.role != Role::Standby {
+            return Err(Error::config(
+                "a store that was opened read-only cannot take over: open it as a standby",
+            ));
+        }
+        shared.is_stopping.store(true, Ordering::Relaxed);
+        let mut slot = shared.follower.lock();
+        let promoted = shared.promote(&mut slot);
+        let ending = Error::new(
+            ErrorKind::Closed,
+            "this standby has become the primary: connect to it again",
+        );
+        shared.end(promoted.as_ref().err().cloned().unwrap_or(ending));
+        promoted
+    }
+
+    /// Stops following. Clones and connections that remain fail from then on, and so does a
+    /// [`promote`](Self::promote) that is waiting.
+    pub fn close(self) -> Result<()> {
+        self.0.shared.close()
+    }
+
+    pub(crate) fn view(&self) -> Result<Arc<Image>> {
+        self.0.shared.replica()?.view()
+    }
+
+    pub(crate) fn catch_up(&self) -> Result<()> {
+        let shared = &self.0.shared;
+        let mut follower = shared.follower.lock();
+        shared.follow_to_head(
+            follower.as_mut().ok_or(LogError::Closed)?,
+            Duration::ZERO,
+            &|| false,
+        )
+    }
+}
+
+impl Shared {
+    fn replica(&self) -> Result<Arc<Replica>> {
+        self.published.lock().replica.clone()
+    }
+
+    fn publish(&self, follower: &Follower) {
+        let mut published = self.published.lock();
+        if let Ok(replica) = &mut published.replica {
+            *replica = follower.replica.clone();
+            published.tip = follower.tip();
+            self.moved.notify_all();
+        }
+    }
+
+    fn end(&self, cause: Error) {
+        let mut published = self.published.lock();
+        if published.replica.is_ok() {
+            published.replica = Err(cause);
+        }
+        self.moved.notify_all();
+    }
+
+    fn follow_to_head(
+        &self,
+        follower: &mut Follower,
+        mut wait: Duration,
+        interrupted: &dyn Fn() -> bool,
+    ) -> Result<()> {
+        while follower.follow(std::mem::take(&mut wait))? {
+            self.publish(follower);
+            if interrupted() {
+                return Ok(());
+            }
+        }
+        self.published.lock().last_at_head = Instant::now();
+        Ok(())
+    }
+
+    fn promote(&self, slot: &mut Option<Follower>) -> Result<Store> {
+        let (mut writing, mut watch) = (None, Watch::default());
+        loop {
+            self.replica()?;
+            let follower = slot.as_mut().ok_or(LogError::Closed)?;
+            let mut attempt = || {
+                if writing.is_none() {
+                    match takeover::prepare(&self.site, Claim::IfFree) {
+                        Err(error) if error.kind() == ErrorKind::Busy => {
+                            return self
+                                .follow_to_head(follower, LOCK_POLL, &|| false)
+                                .map(|()| None);
+                        }
+                        prepared => writing = Some(prepared?),
+                    }
+                }
+                let verdict = watch.look(follower, &mut |follower| self.publish(follower))?;
+                self.published.lock().last_at_head = Instant::now();
+                if verdict == Verdict::Free {
+                    takeover::hand_off(follower)
+                } else {
+                    Ok(None)
+                }
+            };
+            match attempt() {
+                Ok(Some(recorder)) => {
+                    let (follower, writing) = slot.take().zip(writing).ok_or(LogError::Closed)?;
+                    return takeover::start(follower, writing, recorder);
+                }
+                Ok(None) => {}
+                // A handoff of unknown outcome is just another writer's, if it turns up.
+                Err(error) if self.site.log.lease().is_some() && may_pass(&error, follower) => {
+                    self.sit_out(&error)
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn sit_out(&self, error: &Error) {
+        tracing::debug!(%error, "the standby cannot reach the log");
+        self.site.settings.environment.sleep(OUTAGE_PAUSE);
+    }
+
+    fn close(&self) -> Result<()> {
+        self.is_stopping.store(true, Ordering::Relaxed);
+        self.end(LogError::Closed.into());
+        let Some(follower) = self.follower.lock().take() else {
+            return Ok(());
+        };
+        let flushed = if self.role == Role::Standby {
+            follower.flush()
+        } else {
+            Ok(())
+        };
+        follower.replica.shut_down();
+        self.site.vacate();
+        flushed
+    }
+}
+
+fn may_pass(error: &Error, follower: &Follower) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::Unavailable | ErrorKind::OutcomeUnknown
+    ) && follower.replica.check().is_ok()
+}
+
+/// The background thread.
+fn follow(shared: &Weak<Shared>) {
+    while let Some(shared) = shared.upgrade() {
+        let is_stopping = || shared.is_stopping.load(Ordering::Relaxed);
+        let mut slot = shared.follower.lock();
+        let Some(follower) = slot.as_mut().filter(|_| !is_stopping()) else {
+            return;
+        };
+        match shared.follow_to_head(follower, FOLLOW_WAIT, &is_stopping) {
+            Ok(()) => {}
+            Err(error) if may_pass(&error, follower) => shared.sit_out(&error),
+            Err(error) => {
+                tracing::error!("the standby has stopped: {error}");
+                return shared.end(error);
+            }
+        }
+        MutexGuard::unlock_fair(slot);
+    }
+}
+
+impl Publisher for Shared {
+    fn latest(&self) -> pagewake_vfs::Result<Arc<dyn View>> {
+        Ok(self.replica()?.view()?)
+    }
+}
+
+impl Drop for Following {
+    fn drop(&mut self) {
+        if let Err(error) = self.shared.close() {
+            tracing::debug!(%error, "the standby did not close cleanly");
+        }
+    }
+}
+
+impl fmt::Debug for Standby {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Standby")
+            .field(&self.0.shared.site.settings.directory)
+            .finish()
+    }
+}

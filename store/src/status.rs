@@ -1,0 +1,116 @@
+//! What a store says about itself.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use pagewake_recoverylog::{Bookmark, Position};
+use pagewake_vfs::Committed;
+
+use crate::pages::Image;
+use crate::site::Site;
+use crate::{Result, snapshots};
+
+/// How a store is open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// For writes.
+    Primary,
+    /// Following the log, and able to take over.
+    Standby,
+    /// Following the log, only to read.
+    Reader,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// Positions and sizes of a store.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Status {
+    /// The role of the node that gives this status.
+    pub role: Role,
+    /// The identity that the log's first record gave the store.
+    pub store: String,
+    /// The log's URL, without secrets.
+    pub log: String,
+    /// The last acknowledged record that this node knows of.
+    pub position: Position,
+    /// When that record was written.
+    pub time: SystemTime,
+    /// The oldest position that can be restored.
+    pub horizon: Position,
+    /// How long history is kept, beyond the last two snapshots.
+    pub retain: Duration,
+    /// The process that last opened the store for writes, unless it has closed it. It may have died.
+    pub primary: Option<String>,
+    /// Whether that process's SQLite was built with batch-atomic writes.
+    pub batch_atomic: bool,
+    /// Each database's name and size in bytes.
+    pub databases: Vec<(String, u64)>,
+    /// The position and time of each kept snapshot, oldest first.
+    pub snapshots: Vec<(Position, SystemTime)>,
+    /// What the log takes up.
+    pub log_bytes: u64,
+    /// What the snapshots take up. Files that are links count in full.
+    pub snapshot_bytes: u64,
+}
+
+/// Running totals of one primary.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Commit points that SQLite has reached.
+    pub commits: u64,
+    /// Commits that SQLite wrote as one atomic batch, without a journal.
+    pub batches: u64,
+    /// How often SQLite opened a rollback journal.
+    pub journals_opened: u64,
+    /// Bytes appended to the log.
+    pub log_bytes: u64,
+    /// Bytes now queued for the log.
+    pub unacknowledged_bytes: u64,
+}
+
+pub(crate) fn time(micros: u64) -> SystemTime {
+    UNIX_EPOCH + Duration::from_micros(micros)
+}
+
+impl Status {
+    pub(crate) fn gather(
+        site: &Site,
+        image: Arc<Image>,
+        tip: Bookmark,
+        role: Role,
+    ) -> Result<Self> {
+        let size = |name: &str| Ok((name.into(), Committed::new(image.clone(), name)?.size()));
+        let chains = image
+            .catalog
+            .snapshots
+            .iter()
+            .map(|snapshot| Bookmark::from(&snapshot.bookmark).chain);
+        Ok(Self {
+            role,
+            store: tip.store.to_string(),
+            log: site.log_url.clone(),
+            position: tip.chain.position,
+            time: time(tip.chain.time_micros),
+            horizon: snapshots::horizon(&image.catalog)
+                .map_or(Position::new(1), |oldest| oldest.chain.position),
+            retain: Duration::from_secs(image.handoff.retain_seconds.unwrap_or(0)),
+            primary: (!tip.chain.closed && !tip.is_start()).then(|| image.handoff.node.clone()),
+            batch_atomic: image.handoff.batch_atomic,
+            databases: image.databases().map(size).collect::<Result<_>>()?,
+            snapshots: chains
+                .map(|chain| (chain.position, time(chain.time_micros)))
+                .collect(),
+            log_bytes: site.log.stored_bytes()?,
+            snapshot_bytes: site.shelf()?.stored_bytes()?,
+        })
+    }
+}

@@ -1,0 +1,152 @@
+//! A store that is open for writes.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use pagewake_recoverylog::Position;
+use pagewake_vfs::{Stream, StreamLimits, VfsError};
+
+use crate::primary::Primary;
+use crate::{Builder, Commit, Counters, Error, ErrorKind, Result, Role, Status, tools};
+
+/// The primary of a store. Clones share it.
+///
+/// It closes when [`close`](Self::close) is called, or when the last clone and connection are
+/// dropped. After a failed append every call fails, reads too, until it is closed and opened again.
+#[derive(Clone)]
+pub struct Store(pub(crate) Arc<Open>);
+
+pub(crate) struct Open {
+    pub primary: Arc<Primary>,
+    pub stream: Arc<Stream>,
+    #[cfg(feature = "connection")]
+    pub connector: crate::connection::Connector,
+}
+
+impl Store {
+    /// Names the store in `directory`.
+    pub fn builder(directory: impl Into<PathBuf>) -> Builder {
+        Builder::new(directory.into())
+    }
+
+    pub(crate) fn new(primary: Arc<Primary>) -> Result<Self> {
+        let settings = &primary.site.settings;
+        let limits = StreamLimits {
+            record_bytes: settings.tuning.record_bytes,
+            private_bytes: settings.uncovered_bytes,
+        };
+        let files = primary.replica.inspect(|image| image.sizes().collect())?;
+        let stream = Arc::new(Stream::new(primary.clone(), files, limits));
+        Ok(Self(Arc::new(Open {
+            #[cfg(feature = "connection")]
+            connector: crate::connection::Connector::new(stream.clone())?,
+            primary,
+            stream,
+        })))
+    }
+
+    /// The position of the last record that the log has acknowledged.
+    pub fn position(&self) -> Position {
+        self.0.primary.recorder.durable().chain.position
+    }
+
+    /// A handle that resolves once every commit made so far is acknowledged. Wait for it after a
+    /// read, before you act on what you read outside the store.
+    pub fn barrier(&self) -> Commit {
+        let recorder = &self.0.primary.recorder;
+        recorder.proceed();
+        Commit::new(recorder.clone(), None)
+    }
+
+    /// Fails if the store has been closed, fenced or cut off from its log. It does no I/O.
+    pub fn check(&self) -> Result<()> {
+        self.0.primary.check()
+    }
+
+    /// Takes a snapshot now, trims what it makes needless, and returns its position. Snapshots are
+    /// also taken in the background, and commits go on during either.
+    pub fn snapshot(&self) -> Result<Position> {
+        self.0.primary.snapshot()
+    }
+
+    /// Deletes a database that no connection has open or attached, and frees its space. Snapshots
+    /// keep it until the horizon has passed.
+    pub fn remove_database(&self, name: &str) -> Result<()> {
+        let (removed, receipt) = self.0.stream.deferring(|| self.0.stream.remove(name));
+        removed.map_err(|error| match error {
+            VfsError::Busy => Error::new(
+                ErrorKind::Busy,
+                format_args!("the database {name:?} is in use"),
+            ),
+            _ => error.into(),
+        })?;
+        Commit::new(self.0.primary.recorder.clone(), receipt).wait()?;
+        self.0.primary.flush()
+    }
+
+    /// Writes a database, as of its last commit, to a new plain SQLite file. Returns its size.
+    pub fn export(&self, name: &str, file: impl AsRef<Path>) -> Result<u64> {
+        self.check()?;
+        let view = self.0.primary.replica.view()?;
+        self.barrier().wait()?;
+        tools::export(view, name, file.as_ref())
+    }
+
+    /// Positions and sizes. It asks the log and the snapshots' place for theirs.
+    pub fn status(&self) -> Result<Status> {
+        let primary = &self.0.primary;
+        Status::gather(
+            &primary.site,
+            primary.replica.view()?,
+            primary.recorder.durable(),
+            Role::Primary,
+        )
+    }
+
+    /// What this primary has done since it opened.
+    pub fn counters(&self) -> Counters {
+        let (vfs, recorder) = (self.0.stream.counters(), &self.0.primary.recorder);
+        Counters {
+            commits: vfs.commits,
+            batches: vfs.batches,
+            journals_opened: vfs.journals_opened,
+            log_bytes: recorder.appended_bytes(),
+            unacknowledged_bytes: recorder.unacknowledged_bytes() as u64,
+        }
+    }
+
+    /// Waits for every commit, and hands the store on: a standby takes over at once. Clones and
+    /// connections that remain fail from then on.
+    pub fn close(self) -> Result<()> {
+        self.0.close()
+    }
+}
+
+impl Open {
+    fn close(&self) -> Result<()> {
+        // If this fails, so does the closing, and for the same reason.
+        let _ = self.stream.seal();
+        self.primary.close()
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        // A store that failed earlier has said so to whoever committed.
+        let was_sound = self.primary.check().is_ok();
+        if let Err(error) = self.close()
+            && was_sound
+        {
+            tracing::warn!("the store did not close cleanly: {error}");
+        }
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Store")
+            .field(&self.0.primary.site.settings.directory)
+            .finish()
+    }
+}

@@ -1,0 +1,72 @@
+//! A database, page for page, into a plain SQLite file.
+
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use pagewake_recoverylog::file::{Disk, RealDisk};
+use pagewake_vfs::{Committed, View, names};
+
+use super::PIECE_BYTES;
+use crate::pages::Image;
+use crate::{Error, Result};
+
+pub fn export(view: Arc<Image>, name: &str, file: &Path) -> Result<u64> {
+    let name = names::database(name)?;
+    if view.stat(name).is_none() && name != names::MAIN {
+        return Err(names::missing(name).into());
+    }
+    let file = std::path::absolute(file).map_err(Error::io("resolve", file))?;
+    // SQLite would apply a leftover journal or WAL to the new file.
+    for suffix in ["", "-journal", "-wal"] {
+        let mut path = file.clone().into_os_string();
+        path.push(suffix);
+        refuse_existing(path.as_ref())?;
+    }
+    let parent = file.parent().unwrap_or(&file);
+    let database = Committed::new(view, name)?;
+    let mut output = tempfile::Builder::new()
+        .prefix(".pagewake-export-")
+        .permissions(std::fs::Permissions::from_mode(0o644))
+        .tempfile_in(parent)
+        .map_err(|cause| Error::io("create a file in", parent)(cause.kind().into()))?;
+    let mut pieces = pieces(&database);
+    while let piece = pieces()?
+        && !piece.is_empty()
+    {
+        output
+            .as_file_mut()
+            .write_all(&piece)
+            .map_err(Error::io("write", &file))?;
+    }
+    let finish = || -> io::Result<()> {
+        output.as_file().sync_all()?;
+        output.persist_noclobber(&file)?;
+        RealDisk.sync_directory(parent)
+    };
+    finish().map_err(Error::io("write", &file))?;
+    Ok(database.size())
+}
+
+/// Gives the database piece by piece, and then empty pieces.
+pub fn pieces(database: &Committed) -> impl FnMut() -> pagewake_vfs::Result<Vec<u8>> {
+    let mut offset = 0;
+    move || {
+        let mut piece = vec![0; PIECE_BYTES];
+        let count = database.read(&mut piece, offset)?;
+        piece.truncate(count);
+        offset += count as u64;
+        Ok(piece)
+    }
+}
+
+pub fn refuse_existing(path: &Path) -> Result<()> {
+    match path.symlink_metadata() {
+        Ok(_) => Err(Error::config(format_args!(
+            "{} already exists, and is never overwritten",
+            path.display()
+        ))),
+        Err(_) => Ok(()),
+    }
+}
