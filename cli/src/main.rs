@@ -1,1 +1,3 @@
-fn main() {}
+fn main() -> std::process::ExitCode {
+    pagewake_cli::run(std::env::args_os())
+}

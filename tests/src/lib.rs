@@ -1,3 +1,4 @@
 //! What the whole-system tests and the benchmarks share: servers, processes and comparisons.
 
+pub mod compare;
 pub mod network;

@@ -1,3 +1,5 @@
 //! Whole-system tests, in one binary so that it is linked once.
 
+mod cli;
+mod command;
 mod network;

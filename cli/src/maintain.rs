@@ -1,0 +1,123 @@
+//! `snapshot`, `restore`, `verify` and `remove`.
+
+use std::io::{Write, stdout};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use chrono::DateTime;
+use clap::Args;
+use pagewake::{Position, RestorePoint};
+
+use crate::open::{Reading, Writing};
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  pagewake snapshot ./shop --retain 24h")]
+pub struct Snapshot {
+    /// The store's directory
+    store: PathBuf,
+    #[command(flatten)]
+    writing: Writing,
+}
+
+impl Snapshot {
+    pub fn run(self) -> Result<()> {
+        let store = self.writing.open_existing(&self.store)?;
+        let position = store.snapshot()?;
+        let horizon = store.status()?.horizon;
+        store.close()?;
+        Ok(writeln!(
+            stdout(),
+            "snapshot at position {position}; the horizon is position {horizon}"
+        )?)
+    }
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  pagewake restore ./shop ./before --at 1042\n  \
+    pagewake restore ./shop ./at-noon --at 2026-03-01T12:00:00Z"
+)]
+pub struct Restore {
+    /// The store's directory
+    store: PathBuf,
+    /// The new store's directory. It must not exist
+    new: PathBuf,
+    /// A position, as `log` lists them, or an RFC 3339 time
+    #[arg(long, value_name = "POSITION|TIME", value_parser = parse_point)]
+    at: RestorePoint,
+    #[command(flatten)]
+    reading: Reading,
+}
+
+fn parse_point(text: &str) -> Result<RestorePoint, &'static str> {
+    let text = text.trim();
+    let position = text.parse().map(|number| Position::new(number).into());
+    position
+        .or_else(|_| DateTime::parse_from_rfc3339(text).map(|time| RestorePoint::Time(time.into())))
+        .map_err(|_| "give a position such as 1042, or a time with its zone such as 2026-03-01T12:00:00Z")
+}
+
+impl Restore {
+    pub fn run(self) -> Result<()> {
+        let position = self
+            .reading
+            .locate
+            .builder(&self.store)
+            .restore(&self.new, self.at)?;
+        Ok(writeln!(
+            stdout(),
+            "restored position {position} to {}",
+            self.new.display()
+        )?)
+    }
+}
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  pagewake verify ./shop")]
+pub struct Verify {
+    /// The store's directory
+    store: PathBuf,
+    #[command(flatten)]
+    reading: Reading,
+}
+
+impl Verify {
+    pub fn run(self) -> Result<()> {
+        let verified = self.reading.locate.builder(&self.store).verify()?;
+        let pages = if verified.page_directory {
+            "compared"
+        } else {
+            "none inside the horizon"
+        };
+        Ok(writeln!(
+            stdout(),
+            "ok up to position {}\n  records replayed  {}\n  snapshots checked {}\n  \
+             page directory    {pages}\n  blocks compared   {}\n  integrity_check   {}",
+            verified.position,
+            verified.records,
+            verified.snapshots,
+            verified.blocks,
+            verified.databases.join(", ")
+        )?)
+    }
+}
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  pagewake remove ./shop --db archive.db")]
+pub struct Remove {
+    /// The store's directory
+    store: PathBuf,
+    /// The database to delete
+    #[arg(long, value_name = "NAME")]
+    db: String,
+    #[command(flatten)]
+    writing: Writing,
+}
+
+impl Remove {
+    pub fn run(self) -> Result<()> {
+        let store = self.writing.open_existing(&self.store)?;
+        store.remove_database(&self.db)?;
+        Ok(store.close()?)
+    }
+}

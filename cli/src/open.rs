@@ -1,0 +1,114 @@
+//! The arguments that say where a store is and how to open it.
+
+use std::path::Path;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::Args;
+use pagewake::{Builder, Cache, Standby, Store};
+
+use crate::progress;
+
+/// For every command that names a store.
+#[derive(Args)]
+#[command(next_help_heading = "Store")]
+pub struct Locate {
+    /// The log: file://DIR, nats://HOST:PORT/NAME or s3://BUCKET/PREFIX. The store remembers it
+    /// [default: inside the store]
+    #[arg(long, value_name = "URL")]
+    pub log: Option<String>,
+    /// Keep snapshots here instead of beside the log
+    #[arg(long, value_name = "URL")]
+    snapshots: Option<String>,
+    /// Memory for the page cache [default: 192MiB]
+    #[arg(long, value_name = "SIZE")]
+    cache: Option<ByteSize>,
+}
+
+impl Locate {
+    pub fn builder(&self, store: &Path) -> Builder {
+        let mut builder = Store::builder(store).on_progress(progress::recovery());
+        if let Some(url) = &self.log {
+            builder = builder.log(url);
+        }
+        if let Some(url) = &self.snapshots {
+            builder = builder.snapshots(url);
+        }
+        if let Some(size) = self.cache {
+            builder = builder.cache(Cache::new(size.as_u64() as usize));
+        }
+        builder
+    }
+}
+
+/// For a command that only reads, and so works beside a live primary.
+#[derive(Args)]
+pub struct Reading {
+    #[command(flatten)]
+    pub locate: Locate,
+    /// What this command always is
+    #[arg(long, hide = true)]
+    read_only: bool,
+}
+
+impl Reading {
+    pub fn open(&self, store: &Path) -> pagewake::Result<Standby> {
+        self.locate.builder(store).open_read_only()
+    }
+}
+
+/// For a command that opens the store as its primary.
+#[derive(Args)]
+pub struct Writing {
+    #[command(flatten)]
+    pub locate: Locate,
+    /// Fence a live primary at once (network logs)
+    #[arg(long)]
+    takeover: bool,
+    /// Follow the log, and start when the primary closes or its lease lapses
+    #[arg(long, conflicts_with = "takeover")]
+    standby: bool,
+    /// How long this primary may be silent before a standby takes over [default: 2s]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    lease: Option<Duration>,
+    /// Keep every commit restorable for this long, such as 24h. The log remembers it
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    retain: Option<Duration>,
+    /// How long commits wait out an outage of the log [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    commit_timeout: Option<Duration>,
+}
+
+impl Writing {
+    /// The arguments that a reader cannot honour.
+    pub const ONLY: [&str; 5] = ["takeover", "standby", "lease", "retain", "commit_timeout"];
+
+    /// Opens the store, and creates it if need be.
+    pub fn open(&self, store: &Path) -> pagewake::Result<Store> {
+        self.open_with(self.locate.builder(store))
+    }
+
+    pub fn open_existing(&self, store: &Path) -> pagewake::Result<Store> {
+        self.open_with(self.locate.builder(store).create(false))
+    }
+
+    pub fn open_with(&self, mut builder: Builder) -> pagewake::Result<Store> {
+        if let Some(lease) = self.lease {
+            builder = builder.lease(lease);
+        }
+        if let Some(retain) = self.retain {
+            builder = builder.retain(retain);
+        }
+        if let Some(timeout) = self.commit_timeout {
+            builder = builder.commit_timeout(timeout);
+        }
+        if !self.standby {
+            return builder.takeover(self.takeover).open();
+        }
+        let standby = builder.open_standby()?;
+        eprintln!("standing by at position {}", standby.position());
+        let store = standby.promote()?;
+        eprintln!("took over at position {}", store.position());
+        Ok(store)
+    }
+}

@@ -1,0 +1,124 @@
+//! `sql`.
+
+mod output;
+mod prompt;
+pub mod script;
+
+use std::io::{IsTerminal, Read, stdin, stdout};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use pagewake::Connection;
+use pagewake::rusqlite::types::ValueRef;
+
+use self::output::{Format, Printer};
+use crate::open::Writing;
+
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  pagewake sql ./shop \"SELECT count(*) FROM orders\"\n  \
+    pagewake sql ./shop < schema.sql\n  pagewake sql ./shop --read-only --csv \"SELECT * FROM orders\""
+)]
+pub struct Sql {
+    /// The store's directory
+    store: PathBuf,
+    /// Statements to run. Without them, they come from standard input
+    #[arg(allow_hyphen_values = true, value_parser = parse_sql)]
+    sql: Option<String>,
+    /// Print each result as a JSON array of objects
+    #[arg(long)]
+    json: bool,
+    /// Print each result as CSV, with a header
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+    /// The database to connect to
+    #[arg(long, value_name = "NAME", default_value = "main.db")]
+    db: String,
+    /// Read beside a live primary, on this machine or another
+    #[arg(long, conflicts_with_all = Writing::ONLY)]
+    read_only: bool,
+    #[command(flatten)]
+    writing: Writing,
+}
+
+/// SQL may start with a `--` comment, but a mistyped option must not pass for one.
+fn parse_sql(text: &str) -> Result<String, &'static str> {
+    match text.starts_with('-') && !text.contains('\n') {
+        true => Err("there is no such option"),
+        false => Ok(text.into()),
+    }
+}
+
+impl Sql {
+    pub fn run(self) -> Result<()> {
+        if self.read_only {
+            let reader = self.writing.locate.builder(&self.store).open_read_only()?;
+            return self.session(reader.connect_to(&self.db)?);
+        }
+        let store = self.writing.open(&self.store)?;
+        self.session(store.connect_to(&self.db)?)?;
+        Ok(store.close()?)
+    }
+
+    fn session(&self, connection: Connection) -> Result<()> {
+        let format = match (self.json, self.csv) {
+            (true, _) => Format::Json,
+            (_, true) => Format::Csv,
+            _ if stdout().is_terminal() => Format::Table,
+            _ => Format::Plain,
+        };
+        let session = Session { connection, format };
+        match &self.sql {
+            Some(sql) => session.run_script(sql.as_bytes())?,
+            None if stdin().is_terminal() => prompt::run(&session)?,
+            None => session.run_script(stdin().lock())?,
+        }
+        if !session.connection.is_autocommit() {
+            eprintln!("warning: the input ended inside a transaction, which was rolled back");
+        }
+        Ok(())
+    }
+}
+
+struct Session {
+    connection: Connection,
+    format: Format,
+}
+
+impl Session {
+    fn run_script(&self, input: impl Read) -> Result<()> {
+        for statement in script::statements(input) {
+            let statement = statement?;
+            self.run(&statement.sql)
+                .with_context(|| format!("line {}", statement.line))?;
+        }
+        Ok(())
+    }
+
+    fn run(&self, sql: &str) -> Result<()> {
+        let mut statement = self.connection.prepare(sql).map_err(without_sql)?;
+        anyhow::ensure!(
+            statement.parameter_count() == 0,
+            "the statement has parameters, which nothing here can bind"
+        );
+        let columns: Vec<String> = statement.column_names().map(String::from).collect();
+        // The rows of `INSERT … RETURNING` come before its commit, and must not be seen without it.
+        let mut printer = Printer::new(self.format, columns.clone(), !statement.readonly())?;
+        let mut rows = statement.raw_query();
+        while let Some(row) = rows.next().map_err(without_sql)? {
+            let values = (0..columns.len()).map(|column| row.get_ref(column));
+            printer.row(&values.collect::<Result<Vec<ValueRef<'_>>, _>>()?)?;
+        }
+        printer.finish()
+    }
+}
+
+/// rusqlite quotes the whole statement, which can be huge or hold a key.
+fn without_sql(error: pagewake::rusqlite::Error) -> pagewake::Error {
+    use pagewake::rusqlite::Error::{SqlInputError, SqliteFailure};
+    match error {
+        SqlInputError { error, msg, .. } => SqliteFailure(error, Some(msg)).into(),
+        other => other.into(),
+    }
+}
