@@ -1,1 +1,71 @@
-fn main() {}
+//! Side-by-side benchmarks. Every figure is a ratio between two things measured in the same run.
+
+mod harness;
+mod store;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+
+use crate::harness::{AS_COMMAND, Bench};
+
+type Group = (&'static str, fn(&mut Bench) -> Result<()>);
+
+/// What `make bench` runs.
+const USUAL: &[Group] = &[
+    ("commits", store::commits),
+    ("bulk", store::bulk),
+    ("reads", store::reads),
+    ("restore", store::restore),
+];
+
+/// These take minutes each, and run only when named, or with `all`.
+const LONG: &[Group] = &[("horizon", store::horizon)];
+
+#[derive(Parser)]
+struct Arguments {
+    /// Groups to run, or `all`
+    groups: Vec<String>,
+    /// Also write the ratios to this file
+    #[arg(long)]
+    json: Option<PathBuf>,
+    /// Interleaved rounds, of which the median counts
+    #[arg(long, default_value_t = 5)]
+    rounds: usize,
+    /// Multiplies the size of the work
+    #[arg(long, default_value_t = 1.0)]
+    scale: f64,
+}
+
+fn main() -> Result<ExitCode> {
+    if std::env::var_os(AS_COMMAND).is_some() {
+        return Ok(pagewake_cli::run(std::env::args_os()));
+    }
+    let arguments = Arguments::parse();
+    let known = || USUAL.iter().chain(LONG);
+    let is_named = |name: &str| arguments.groups.iter().any(|given| given == name);
+    for given in arguments.groups.iter().filter(|given| *given != "all") {
+        let names: Vec<_> = known().map(|(name, _)| *name).collect();
+        ensure!(
+            names.contains(&given.as_str()),
+            "there is no group {given}: the groups are {}",
+            names.join(", ")
+        );
+    }
+    let chosen: Vec<_> = match arguments.groups.is_empty() {
+        true => USUAL.iter().collect(),
+        false => known()
+            .filter(|(name, _)| is_named(name) || is_named("all"))
+            .collect(),
+    };
+    let mut bench = Bench::new(arguments.rounds, arguments.scale)?;
+    for (_, run) in chosen {
+        run(&mut bench)?;
+    }
+    if let Some(path) = arguments.json {
+        std::fs::write(path, serde_json::to_string_pretty(&bench.figures)? + "\n")?;
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,102 @@
+//! Rounds, medians and the report.
+
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use tempfile::TempDir;
+
+/// With this variable set, the benchmark's own binary is the `pagewake` command.
+pub const AS_COMMAND: &str = "PAGEWAKE_BENCH_AS_COMMAND";
+
+pub struct Bench {
+    pub rounds: usize,
+    scale: f64,
+    pub figures: serde_json::Map<String, serde_json::Value>,
+}
+
+impl Bench {
+    pub fn new(rounds: usize, scale: f64) -> Result<Self> {
+        ensure!(
+            rounds > 0 && scale > 0.0,
+            "rounds and scale must be above zero"
+        );
+        println!(
+            "{:<28} {:>8}  measured (medians of {rounds} rounds)",
+            "key", "figure"
+        );
+        Ok(Self {
+            rounds,
+            scale,
+            figures: Default::default(),
+        })
+    }
+
+    /// The size of some work, given its usual size.
+    pub fn scaled(&self, usual: u64) -> u64 {
+        ((usual as f64 * self.scale) as u64).max(1)
+    }
+
+    /// Runs `round` again and again. It measures each contender once, so that they are interleaved.
+    /// Returns the median for each.
+    pub fn medians<const N: usize>(
+        &self,
+        mut round: impl FnMut() -> Result<[f64; N]>,
+    ) -> Result<[f64; N]> {
+        let rounds = (0..self.rounds)
+            .map(|_| round())
+            .collect::<Result<Vec<_>>>()?;
+        Ok(std::array::from_fn(|index| {
+            median(rounds.iter().map(|round| round[index]).collect())
+        }))
+    }
+
+    pub fn report(&mut self, key: &str, figure: f64, measured: impl std::fmt::Display) {
+        println!("{key:<28} {figure:>8.2}  {measured}");
+        self.figures
+            .insert(key.into(), ((figure * 1000.0).round() / 1000.0).into());
+    }
+
+    /// Reports our rate over theirs.
+    pub fn compare(&mut self, key: &str, ours: f64, rival: &str, theirs: f64) {
+        self.report(
+            key,
+            ours / theirs,
+            format_args!("Pagewake {ours:.0}/s, {rival} {theirs:.0}/s"),
+        );
+    }
+}
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// On the disk that `TMPDIR` is on, which should be a real one.
+pub fn scratch() -> Result<TempDir> {
+    Ok(TempDir::with_prefix("pagewake-bench-")?)
+}
+
+pub fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let start = Instant::now();
+    work()?;
+    Ok(start.elapsed().as_secs_f64())
+}
+
+/// The `pagewake` command, as built with this benchmark.
+pub fn pagewake() -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.env(AS_COMMAND, "1");
+    Ok(command)
+}
+
+/// Runs a command to its end, and returns its output.
+pub fn run(command: &mut Command) -> Result<String> {
+    let output = command.output()?;
+    ensure!(
+        output.status.success(),
+        "{command:?} failed: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    Ok(String::from_utf8(output.stdout)?)
+}

@@ -1,0 +1,139 @@
+//! One indexed row per commit.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use anyhow::Result;
+use pagewake::Store;
+
+use super::workload::{INDEX, INSERT, Rows, TABLE, expect_rows, insert, plain};
+use crate::harness::{Bench, scratch, seconds};
+
+const THREADS: u64 = 8;
+
+pub fn commits(bench: &mut Bench) -> Result<()> {
+    let (count, pipelined_count) = (bench.scaled(500) * THREADS, bench.scaled(100_000));
+    let [bare, sqlite, awaited, wal, sqlite_threads, threads] = bench.medians(|| {
+        Ok([
+            bare_syncs(count)?,
+            sqlite_commits(count, 1)?,
+            awaited_commits(count, 1, "DELETE")?,
+            awaited_commits(count, 1, "WAL")?,
+            sqlite_commits(count, THREADS)?,
+            awaited_commits(count * 4, THREADS, "DELETE")?,
+        ])
+    })?;
+    bench.compare("commit_awaited", awaited, "SQLite", sqlite);
+    bench.compare(
+        "commit_awaited_vs_fdatasync",
+        awaited,
+        "bare fdatasync",
+        bare,
+    );
+    bench.compare("commit_threads", threads, "SQLite", sqlite_threads);
+    bench.compare("wal_mode", wal, "SQLite", sqlite);
+    let [sqlite, pipelined, log_bytes] = bench.medians(|| {
+        let (rate, log_bytes) = pipelined_commits(pipelined_count)?;
+        Ok([sqlite_commits(count, 1)?, rate, log_bytes])
+    })?;
+    bench.compare("commit_pipelined", pipelined, "SQLite", sqlite);
+    bench.report(
+        "commit_log_bytes",
+        log_bytes,
+        "bytes of log per pipelined commit",
+    );
+    Ok(())
+}
+
+/// Small overwrites of a file that is already allocated, each synced.
+fn bare_syncs(count: u64) -> Result<f64> {
+    const BYTES: u64 = 512;
+    let directory = scratch()?;
+    let file = File::create(directory.path().join("bare"))?;
+    for block in 0..(count * BYTES).div_ceil(4096) {
+        file.write_all_at(&[0; 4096], block * 4096)?;
+    }
+    file.sync_all()?;
+    let sync = |index| {
+        file.write_all_at(&[1; BYTES as usize], index * BYTES)
+            .and_then(|()| file.sync_data())
+    };
+    Ok(count as f64 / seconds(|| Ok((0..count).try_for_each(sync)?))?)
+}
+
+/// The rate at which `threads` threads, each with its connection, make `count` commits in all.
+fn in_threads<C: Send>(
+    count: u64,
+    connections: Vec<C>,
+    commit: impl Fn(&mut C, &mut Rows) -> Result<()> + Sync,
+) -> Result<f64> {
+    let (each, commit, mut connections) = (count / connections.len() as u64, &commit, connections);
+    let taken = seconds(|| {
+        std::thread::scope(|scope| {
+            let start = |(seed, connection)| {
+                let mut rows = Rows::new(seed);
+                let connection: &mut C = connection;
+                scope.spawn(move || (0..each).try_for_each(|_| commit(connection, &mut rows)))
+            };
+            let workers: Vec<_> = (0..).zip(&mut connections).map(start).collect();
+            workers
+                .into_iter()
+                .try_for_each(|worker| worker.join().expect("no worker panics"))
+        })
+    })?;
+    Ok(count as f64 / taken)
+}
+
+fn sqlite_commits(count: u64, threads: u64) -> Result<f64> {
+    let directory = scratch()?;
+    let first = plain(directory.path())?;
+    first.execute_batch(&format!("{TABLE}; {INDEX}"))?;
+    let connections = (0..threads)
+        .map(|_| plain(directory.path()))
+        .collect::<Result<_>>()?;
+    let rate = in_threads(count, connections, |connection, rows| {
+        insert(connection, rows, 1)
+    })?;
+    expect_rows(&first, count).map(|()| rate)
+}
+
+fn new_store(journal_mode: &str) -> Result<(Store, tempfile::TempDir)> {
+    let directory = scratch()?;
+    let store = Store::builder(directory.path()).open()?;
+    store.connect()?.execute_batch(&format!(
+        "PRAGMA journal_mode = {journal_mode}; {TABLE}; {INDEX}"
+    ))?;
+    Ok((store, directory))
+}
+
+fn awaited_commits(count: u64, threads: u64, journal_mode: &str) -> Result<f64> {
+    let (store, _directory) = new_store(journal_mode)?;
+    let connections = (0..threads)
+        .map(|_| store.connect())
+        .collect::<Result<_, _>>()?;
+    let rate = in_threads(count, connections, |connection, rows| {
+        connection.prepare_cached(INSERT)?.execute(rows.next())?;
+        Ok(())
+    })?;
+    expect_rows(&*store.connect()?, count)?;
+    store.close()?;
+    Ok(rate)
+}
+
+/// The rate, timed to the last acknowledgement, and the log bytes per commit.
+fn pipelined_commits(count: u64) -> Result<(f64, f64)> {
+    let (store, _directory) = new_store("DELETE")?;
+    let (mut connection, mut rows) = (store.connect()?, Rows::new(0));
+    let taken = seconds(|| {
+        for _ in 0..count {
+            let txn = connection.begin()?;
+            insert(&txn, &mut rows, 1)?;
+            drop(txn.start_commit()?);
+        }
+        Ok(store.barrier().wait().map(drop)?)
+    })?;
+    expect_rows(&connection, count)?;
+    let log_bytes = store.counters().log_bytes;
+    store.close()?;
+    Ok((count as f64 / taken, log_bytes as f64 / count as f64))
+}

@@ -1,0 +1,38 @@
+//! The store on its file log, with default settings, beside plain SQLite.
+
+mod commits;
+mod reads;
+mod recovery;
+pub mod workload;
+
+use anyhow::Result;
+use pagewake::Store;
+
+pub use self::commits::commits;
+pub use self::reads::reads;
+pub use self::recovery::{horizon, restore};
+use self::workload::{TABLE, expect_rows, load_plain, load_store, plain};
+use crate::harness::{Bench, scratch, seconds};
+
+pub fn bulk(bench: &mut Bench) -> Result<()> {
+    let count = bench.scaled(1_000_000);
+    let ours = |pipelined| {
+        let directory = scratch()?;
+        let store = Store::builder(directory.path()).open()?;
+        store.connect()?.execute_batch(TABLE)?;
+        let taken = seconds(|| load_store(&store, count, pipelined))?;
+        expect_rows(&*store.connect()?, count)?;
+        anyhow::Ok(count as f64 / taken)
+    };
+    let theirs = || {
+        let directory = scratch()?;
+        let mut connection = plain(directory.path())?;
+        connection.execute_batch(TABLE)?;
+        anyhow::Ok(count as f64 / seconds(|| load_plain(&mut connection, count))?)
+    };
+    let [sqlite, pipelined, awaited] =
+        bench.medians(|| Ok([theirs()?, ours(true)?, ours(false)?]))?;
+    bench.compare("bulk_load", pipelined, "SQLite", sqlite);
+    bench.compare("bulk_load_awaited", awaited, "SQLite", sqlite);
+    Ok(())
+}

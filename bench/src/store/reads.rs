@@ -1,0 +1,89 @@
+//! Point reads and scans.
+
+use anyhow::{Result, ensure};
+use pagewake::{Store, rusqlite};
+
+use super::workload::{LARGE_SQLITE_CACHE, TABLE, load_plain, load_store, plain};
+use crate::harness::{Bench, scratch, seconds};
+
+/// Both hold the same rows. The last connection is plain SQLite's with a cache as large as ours.
+struct Loaded {
+    ours: pagewake::Connection,
+    sqlite: rusqlite::Connection,
+    sqlite_large_cache: rusqlite::Connection,
+    _directory: tempfile::TempDir,
+}
+
+fn load(count: u64) -> Result<Loaded> {
+    let directory = scratch()?;
+    let builder = Store::builder(directory.path().join("store"));
+    let store = builder.clone().open()?;
+    store.connect()?.execute_batch(TABLE)?;
+    load_store(&store, count, true)?;
+    store.close()?;
+    let mut sqlite = plain(directory.path())?;
+    sqlite.execute_batch(TABLE)?;
+    load_plain(&mut sqlite, count)?;
+    sqlite.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
+    let sqlite_large_cache = plain(directory.path())?;
+    sqlite_large_cache.execute_batch(LARGE_SQLITE_CACHE)?;
+    Ok(Loaded {
+        ours: builder.open()?.connect()?,
+        sqlite,
+        sqlite_large_cache,
+        _directory: directory,
+    })
+}
+
+impl Loaded {
+    /// Measures all three, after one round that warms their caches.
+    fn compare(
+        &self,
+        bench: &mut Bench,
+        key: &str,
+        rate: impl Fn(&rusqlite::Connection, u64) -> Result<f64>,
+    ) -> Result<()> {
+        let mut seed = 0;
+        let mut round = || {
+            seed += 1;
+            Ok([
+                rate(&self.ours, seed)?,
+                rate(&self.sqlite, seed)?,
+                rate(&self.sqlite_large_cache, seed)?,
+            ])
+        };
+        round()?;
+        let [ours, sqlite, large_cache] = bench.medians(round)?;
+        bench.compare(key, ours, "SQLite", sqlite);
+        bench.compare(
+            &format!("{key}_same_cache"),
+            ours,
+            "SQLite with a 192 MiB cache",
+            large_cache,
+        );
+        Ok(())
+    }
+}
+
+fn point_reads(connection: &rusqlite::Connection, rows: u64, seed: u64) -> Result<f64> {
+    const READS: u64 = 300_000;
+    let mut statement = connection.prepare("SELECT payload FROM events WHERE id = ?1")?;
+    let (mut rng, mut bytes) = (fastrand::Rng::with_seed(seed), 0);
+    let taken = seconds(|| {
+        for _ in 0..READS {
+            bytes += statement.query_row([rng.i64(1..=rows as i64)], |row| {
+                Ok(row.get_ref(0)?.as_bytes()?.len())
+            })?;
+        }
+        Ok(())
+    })?;
+    ensure!(bytes as u64 == READS * 100);
+    Ok(READS as f64 / taken)
+}
+
+pub fn reads(bench: &mut Bench) -> Result<()> {
+    let rows = bench.scaled(1_000_000);
+    load(rows)?.compare(bench, "point_read", |connection, seed| {
+        point_reads(connection, rows, seed)
+    })
+}

@@ -1,0 +1,201 @@
+//! Cold recovery: beside Litestream, and as history grows.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use pagewake::Store;
+
+use super::workload::{TABLE, load_plain, load_store, plain};
+use crate::harness::{Bench, median, pagewake, run, scratch, seconds};
+
+const FIRST_QUERY: &str = "SELECT max(id) FROM events";
+const MB: f64 = 1e6;
+
+fn file_url(directory: &Path) -> String {
+    format!("file://{}", directory.display())
+}
+
+/// The seconds from starting the command, with no store directory, to its answer and exit.
+fn cold_recovery(directory: &Path, rows: u64) -> Result<f64> {
+    let store = directory.join("store");
+    fs::remove_dir_all(&store)?;
+    let mut command = pagewake()?;
+    command
+        .arg("sql")
+        .arg(store)
+        .args(["--log", &file_url(&directory.join("log")), FIRST_QUERY]);
+    seconds(|| expect_answer(&mut command, rows))
+}
+
+fn expect_answer(command: &mut Command, rows: u64) -> Result<()> {
+    ensure!(
+        run(command)?.trim() == rows.to_string(),
+        "the recovered database lacks rows"
+    );
+    Ok(())
+}
+
+fn open(directory: &Path) -> Result<Store> {
+    Ok(Store::builder(directory.join("store"))
+        .log(file_url(&directory.join("log")))
+        .open()?)
+}
+
+pub fn restore(bench: &mut Bench) -> Result<()> {
+    let Some(litestream) = std::env::var_os("LITESTREAM") else {
+        println!("restore_vs_litestream: NOT RUN, since LITESTREAM does not name the program");
+        return Ok(());
+    };
+    let (rows, scratch) = (bench.scaled(1_000_000), scratch()?);
+    let directory = scratch.path();
+    // With whatever snapshots and tail the load leaves by default.
+    let store = open(directory)?;
+    store.connect()?.execute_batch(TABLE)?;
+    load_store(&store, rows, true)?;
+    store.close()?;
+
+    let mut sqlite = plain(directory)?;
+    sqlite.execute_batch(TABLE)?;
+    load_plain(&mut sqlite, rows)?;
+    drop(sqlite);
+    let (replica, restored) = (
+        file_url(&directory.join("replica")),
+        directory.join("restored.db"),
+    );
+    run(Command::new(&litestream)
+        .args(["replicate", "-once"])
+        .arg(directory.join("plain.db"))
+        .arg(&replica))?;
+    let theirs = || {
+        let taken = seconds(|| {
+            run(Command::new(&litestream)
+                .args(["restore", "-o"])
+                .arg(&restored)
+                .arg(&replica))?;
+            expect_answer(
+                Command::new("sqlite3").arg(&restored).arg(FIRST_QUERY),
+                rows,
+            )
+        })?;
+        fs::remove_file(&restored)
+            .map(|()| taken)
+            .context("Litestream restored no file")
+    };
+    let [ours, theirs] = bench.medians(|| Ok([cold_recovery(directory, rows)?, theirs()?]))?;
+    bench.report(
+        "restore_vs_litestream",
+        theirs / ours,
+        format_args!("Pagewake {ours:.3} s, Litestream {theirs:.3} s"),
+    );
+    Ok(())
+}
+
+/// Rewrites 100 MB of incompressible rows until 5 GB have gone through the log.
+pub fn horizon(bench: &mut Bench) -> Result<()> {
+    for mode in ["DELETE", "WAL", "PERSIST", "TRUNCATE"] {
+        let scratch = scratch()?;
+        let mut history = History {
+            directory: scratch.path(),
+            mode,
+            rows: 100_000,
+            next_row: 0,
+            logged_bytes: 0,
+            peak_bytes: 0,
+        };
+        let early = history.recovery_after(bench.scaled(500_000_000))?;
+        let late = history.recovery_after(bench.scaled(5_000_000_000))?;
+        let data = open(history.directory)?.status()?.databases[0].1 as f64;
+        let (peak, allowed) = (history.peak_bytes as f64, 5.0 * data + 256.0 * MB);
+        let key = format!("horizon_{}", mode.to_lowercase());
+        let sizes = format!(
+            "log and snapshots peaked at {:.0} MB, of {:.0} MB allowed",
+            peak / MB,
+            allowed / MB
+        );
+        bench.report(&format!("{key}_size"), peak / allowed, sizes);
+        let times = format!(
+            "{late:.3} s after {:.0} MB of log, {early:.3} s after a tenth",
+            history.logged_bytes as f64 / MB
+        );
+        bench.report(&format!("{key}_recovery"), late / early, times);
+    }
+    Ok(())
+}
+
+struct History<'a> {
+    directory: &'a Path,
+    mode: &'a str,
+    rows: u64,
+    next_row: u64,
+    logged_bytes: u64,
+    peak_bytes: u64,
+}
+
+impl History<'_> {
+    /// The tail's length rises and falls, so this is the median over a stretch of history.
+    fn recovery_after(&mut self, logged_bytes: u64) -> Result<f64> {
+        let recovery = |sample: u64| {
+            self.rewrite_until(logged_bytes + sample * 7_000_000)?;
+            cold_recovery(self.directory, self.rows)
+        };
+        Ok(median((0..15).map(recovery).collect::<Result<_>>()?))
+    }
+
+    fn rewrite_until(&mut self, logged_bytes: u64) -> Result<()> {
+        const ROWS_PER_COMMIT: u64 = 1000;
+        let (store, is_done) = (open(self.directory)?, AtomicBool::new(false));
+        let (mut connection, log) = (store.connect()?, self.directory.join("log"));
+        connection.execute_batch(&format!("PRAGMA journal_mode = {}", self.mode))?;
+        connection.execute_batch(
+            "CREATE TABLE IF NOT EXISTS events (id INTEGER PRIMARY KEY, payload BLOB)",
+        )?;
+        let watch = || {
+            let mut peak = 0;
+            while !is_done.load(Ordering::Relaxed) {
+                peak = tree_bytes(&log).max(peak);
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            peak
+        };
+        let mut write = || {
+            while self.next_row < self.rows
+                || self.logged_bytes + store.counters().log_bytes < logged_bytes
+            {
+                let txn = connection.begin()?;
+                for row in self.next_row..self.next_row + ROWS_PER_COMMIT {
+                    let id = (row % self.rows + 1) as i64;
+                    txn.prepare_cached("REPLACE INTO events VALUES (?1, randomblob(1000))")?
+                        .execute([id])?;
+                }
+                drop(txn.start_commit()?);
+                self.next_row += ROWS_PER_COMMIT;
+            }
+            store.barrier().wait()?;
+            self.logged_bytes += store.counters().log_bytes;
+            anyhow::Ok(store.clone().close()?)
+        };
+        let (written, peak) = std::thread::scope(|scope| {
+            let watcher = scope.spawn(watch);
+            let written = write();
+            is_done.store(true, Ordering::Relaxed);
+            (written, watcher.join().expect("the watcher does not panic"))
+        });
+        self.peak_bytes = self.peak_bytes.max(peak);
+        written
+    }
+}
+
+/// Files may vanish during the walk.
+fn tree_bytes(path: &Path) -> u64 {
+    match fs::read_dir(path) {
+        Ok(entries) => entries
+            .flatten()
+            .map(|entry| tree_bytes(&entry.path()))
+            .sum(),
+        Err(_) => path.metadata().map_or(0, |metadata| metadata.len()),
+    }
+}
