@@ -28,6 +28,13 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 }
 
 fn status(error: &(dyn std::error::Error + 'static)) -> Option<u8> {
+    if let Some(error) = error.downcast_ref::<pagewake_etl::Error>() {
+        return Some(match error.kind() {
+            pagewake_etl::ErrorKind::Config => BAD_USAGE,
+            pagewake_etl::ErrorKind::Fenced => FENCED,
+            _ => FAILED,
+        });
+    }
     match error.downcast_ref::<pagewake::Error>()?.kind() {
         ErrorKind::Config => Some(BAD_USAGE),
         ErrorKind::Fenced => Some(FENCED),

@@ -9,6 +9,7 @@ use clap::Args;
 use humantime::{format_duration, format_rfc3339_micros, format_rfc3339_seconds};
 use serde_json::{Value, json};
 
+use crate::jobs;
 use crate::open::Reading;
 
 #[derive(Args)]
@@ -27,11 +28,17 @@ impl Status {
     pub fn run(self) -> Result<()> {
         let reader = self.reading.open(&self.store)?;
         let status = reader.status()?;
+        let jobs = jobs::status::read(&reader, &status)?;
         let mut out = stdout().lock();
         if self.json {
-            writeln!(out, "{}", as_json(&status))?;
+            let mut object = as_json(&status);
+            object["jobs"] = json!(jobs);
+            writeln!(out, "{object}")?;
         } else {
-            for (label, value) in as_lines(&status) {
+            for (label, value) in as_lines(&status)
+                .into_iter()
+                .chain(jobs::status::as_lines(&jobs))
+            {
                 writeln!(out, "{label:<10} {value}")?;
             }
         }

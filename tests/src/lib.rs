@@ -1,4 +1,5 @@
 //! What the whole-system tests and the benchmarks share: servers, processes and comparisons.
 
 pub mod compare;
+pub mod databases;
 pub mod network;

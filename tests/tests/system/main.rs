@@ -2,4 +2,5 @@
 
 mod cli;
 mod command;
+mod etl;
 mod network;

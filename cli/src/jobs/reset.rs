@@ -1,0 +1,29 @@
+//! `reset`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+
+use crate::open::Writing;
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  pagewake reset ./warehouse customers")]
+pub struct Reset {
+    /// The store's directory
+    store: PathBuf,
+    /// A pipe or receiver, as status names it. The pipe of the sync command is "sync"
+    pipe: String,
+    #[command(flatten)]
+    writing: Writing,
+}
+
+impl Reset {
+    pub fn run(self) -> Result<()> {
+        let store = self.writing.open_existing(&self.store)?;
+        let outcome = pagewake_etl::reset(&store, &self.pipe);
+        let closed = store.close();
+        outcome?;
+        Ok(closed?)
+    }
+}

@@ -1,0 +1,52 @@
+//! `run`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use clap::error::ErrorKind;
+use pagewake_etl::{Job, RunOptions};
+
+use super::watch::Watch;
+use crate::open::Writing;
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  pagewake run job.yaml --once")]
+pub struct Run {
+    /// The job file, in YAML or JSON
+    job: PathBuf,
+    /// The store's directory [default: the job's "store"]
+    #[arg(long, value_name = "DIR")]
+    store: Option<PathBuf>,
+    /// Exit once every pipe has caught up, instead of polling
+    #[arg(long)]
+    once: bool,
+    /// Begin with a full run of each tap and SQL source, which deletes what it does not see
+    #[arg(long)]
+    full: bool,
+    #[command(flatten)]
+    writing: Writing,
+}
+
+impl Run {
+    pub fn run(mut self) -> Result<()> {
+        let job = Job::load(&self.job)?;
+        let Some(directory) = self.store.as_deref().or(job.store()) else {
+            let message = format!(
+                "{} names no \"store\"; add one, or pass --store DIR\n",
+                self.job.display()
+            );
+            clap::Error::raw(ErrorKind::MissingRequiredArgument, message).exit();
+        };
+        let log = &mut self.writing.locate.log;
+        *log = log.take().or(job.log().map(str::to_owned));
+        job.check()?;
+        let store = self.writing.open(directory)?;
+        super::perform(
+            &job,
+            store,
+            RunOptions::default().once(self.once).full(self.full),
+            Watch::of_pipes(),
+        )
+    }
+}

@@ -1,0 +1,61 @@
+//! `sync`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use pagewake_etl::{Job, RunOptions, SyncOptions};
+
+use super::watch::Watch;
+use crate::open::Writing;
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  pagewake sync shop.db ./shop\n  \
+    pagewake sync 'postgresql://etl:${env:PASSWORD}@localhost/erp' ./erp --cursor updated_at")]
+pub struct Sync {
+    /// A SQLite file, or a postgresql:// or mysql:// URL
+    source: String,
+    /// The store's directory
+    store: PathBuf,
+    /// Copy only this table or view; may be repeated
+    #[arg(long = "table", value_name = "TABLE")]
+    tables: Vec<String>,
+    /// After the first copy, read only the rows in which this column has moved on
+    #[arg(long, value_name = "COLUMN")]
+    cursor: Option<String>,
+    /// Read each table with an integer key in this many parallel ranges [default: by its size]
+    #[arg(long, value_name = "N")]
+    ranges: Option<u32>,
+    /// Rows to read and commit at a time [default: 5000]
+    #[arg(long, value_name = "N")]
+    fetch_size: Option<usize>,
+    /// Read every row, even with --cursor, and so remove those that were deleted
+    #[arg(long)]
+    full: bool,
+    #[command(flatten)]
+    writing: Writing,
+}
+
+impl Sync {
+    pub fn run(self) -> Result<()> {
+        let mut options = self
+            .tables
+            .into_iter()
+            .fold(SyncOptions::default(), SyncOptions::table);
+        options = self.cursor.into_iter().fold(options, SyncOptions::cursor);
+        options = self.ranges.into_iter().fold(options, SyncOptions::ranges);
+        options = self
+            .fetch_size
+            .into_iter()
+            .fold(options, SyncOptions::fetch_size);
+        let job = Job::sync(&self.source, options)?;
+        job.check()?;
+        let store = self.writing.open(&self.store)?;
+        super::perform(
+            &job,
+            store,
+            RunOptions::default().full(self.full),
+            Watch::of_tables(),
+        )
+    }
+}

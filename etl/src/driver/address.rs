@@ -1,0 +1,226 @@
+//! Where a database is: a URL as SQLAlchemy or JDBC writes it, or the same in parts.
+//!
+//! No error here repeats any of a URL but its scheme, since a mistyped one has its password in an
+//! unexpected place.
+
+use percent_encoding::percent_decode_str;
+
+use crate::error::{Error, Result};
+
+/// Deliberately not `Debug`.
+#[derive(Clone, Default)]
+pub(crate) struct Address {
+    /// The scheme, without `jdbc:` or `+driver`.
+    pub scheme: String,
+    pub host: Option<String>,
+    pub port: Option<u16>,
+    pub username: Option<String>,
+    pub password: Option<String>,
+    /// The database's name, or a SQLite file's path.
+    pub database: Option<String>,
+    /// Whether only verified TLS will do.
+    pub ssl: bool,
+    /// The URL's `?k=v` pairs. A driver takes those it knows, and refuses the rest.
+    pub options: Vec<(String, String)>,
+}
+
+fn decode(text: &str) -> Option<String> {
+    (!text.is_empty()).then(|| percent_decode_str(text).decode_utf8_lossy().into_owned())
+}
+
+impl Address {
+    /// The database that a URL is for, in lower case; `None` if it is no URL.
+    pub fn scheme_of(url: &str) -> Option<String> {
+        let jdbc = url.strip_prefix("jdbc:");
+        let (scheme, rest) = jdbc.unwrap_or(url).split_once(':')?;
+        let plausible = scheme
+            .bytes()
+            .all(|b| b.is_ascii_alphanumeric() || b"+_-".contains(&b));
+        let name = scheme.split('+').next()?.to_ascii_lowercase();
+        (plausible && (jdbc.is_some() || rest.starts_with("//") || name == "sqlite"))
+            .then_some(name)
+    }
+
+    pub fn parse(url: &str) -> Result<Self> {
+        let malformed = |what: &str| {
+            Error::config(format!("the database URL {what}"))
+                .hint("write it as type://user:password@host:port/name")
+        };
+        let scheme =
+            Self::scheme_of(url).ok_or_else(|| malformed("does not start with a database type"))?;
+        let jdbc = url.strip_prefix("jdbc:");
+        let rest = jdbc
+            .unwrap_or(url)
+            .split_once(':')
+            .map_or("", |(_, rest)| rest);
+        // Passwords arrive unescaped from the environment, so a `?` only counts before `key=`.
+        let starts_option = |at: &usize| {
+            let key = rest[at + 1..].split_once('=').map(|(key, _)| key);
+            key.is_some_and(|key| {
+                key.bytes()
+                    .all(|b| b.is_ascii_alphabetic() || b"_-.".contains(&b))
+            })
+        };
+        let (rest, query) = match rest
+            .match_indices('?')
+            .map(|(at, _)| at)
+            .find(starts_option)
+        {
+            Some(at) => (&rest[..at], &rest[at + 1..]),
+            None => (rest, ""),
+        };
+        let options = url::form_urlencoded::parse(query.as_bytes())
+            .into_owned()
+            .collect();
+        let mut address = Self {
+            scheme,
+            options,
+            ..Self::default()
+        };
+
+        if address.scheme == "sqlite" {
+            // SQLAlchemy's third slash ends an empty host; JDBC has the path straight after the colon.
+            let path = if jdbc.is_some() {
+                None
+            } else {
+                rest.strip_prefix("///").or(rest.strip_prefix("//"))
+            };
+            address.database = decode(path.unwrap_or(rest));
+            return Ok(address);
+        }
+        let Some(rest) = rest.strip_prefix("//") else {
+            address.database = decode(rest);
+            return Ok(address);
+        };
+        let (account, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
+        let (username, password) = account.split_once(':').unwrap_or((account, ""));
+        let (server, database) = rest.split_once('/').unwrap_or((rest, ""));
+        let (host, port) = match server.rsplit_once(':') {
+            Some((host, port)) if !port.ends_with(']') => (host, port),
+            _ => (server, ""),
+        };
+        if !port.is_empty() {
+            address.port = Some(
+                port.parse()
+                    .map_err(|_| malformed("has a port that is no number up to 65535"))?,
+            );
+        }
+        address.host = decode(host.trim_start_matches('[').trim_end_matches(']'));
+        address.database = decode(database);
+        address.username = address.take(&["user", "username"]).or(decode(username));
+        address.password = address.take(&["password"]).or(decode(password));
+        Ok(address)
+    }
+
+    /// Removes the option that goes by any of `names`, in any case.
+    pub fn take(&mut self, names: &[&str]) -> Option<String> {
+        let named = |(key, _): &mut (String, String)| {
+            names.iter().any(|name| name.eq_ignore_ascii_case(key))
+        };
+        self.options
+            .extract_if(.., named)
+            .last()
+            .map(|(_, value)| value)
+    }
+
+    /// Reads an option that asks for TLS. Whichever way it is asked for, the server is verified.
+    #[cfg(any(feature = "postgresql", feature = "mysql"))]
+    pub fn take_ssl(&mut self, names: &[&str]) -> Result<()> {
+        for name in names {
+            let Some(mode) = self.take(&[name]) else {
+                continue;
+            };
+            match mode.to_ascii_lowercase().replace('_', "-").as_str() {
+                "true" | "1" | "require" | "required" | "verify-ca" | "verify-full"
+                | "verify-identity" => {
+                    self.ssl = true;
+                }
+                "false" | "0" | "disable" | "disabled" if self.ssl => {
+                    return Err(Error::config(format!(
+                        "the URL's {name} contradicts the setting that asks for TLS"
+                    )));
+                }
+                "false" | "0" | "disable" | "disabled" | "allow" | "prefer" | "preferred" => {}
+                _ => {
+                    return Err(
+                        Error::config(format!("the URL's {name} has an unknown value"))
+                            .hint("verify-full asks for TLS, and disable for none"),
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads `connect_timeout`, in seconds.
+    #[cfg(any(feature = "postgresql", feature = "mysql"))]
+    pub fn take_connect_timeout(&mut self) -> Result<std::time::Duration> {
+        let seconds = self.take(&["connect_timeout"]).map_or(Ok(30), |text| {
+            text.parse::<std::num::NonZeroU32>().map(Into::into)
+        });
+        let seconds = seconds
+            .map_err(|_| Error::config("the URL's connect_timeout is no number of seconds"))?;
+        Ok(std::time::Duration::from_secs(seconds.into()))
+    }
+
+    /// Refuses whatever option no one has taken.
+    pub fn refuse_other_options(&self, known: &[&str]) -> Result<()> {
+        self.options.first().map_or(Ok(()), |(key, _)| {
+            Err(
+                Error::config(format!("the database URL has the unknown option {key:?}"))
+                    .suggest(key, known.iter().copied()),
+            )
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parts(url: &str) -> String {
+        let a = Address::parse(url).unwrap();
+        let port = a.port.map(|port| port.to_string());
+        [
+            Some(a.scheme),
+            a.username,
+            a.password,
+            a.host,
+            port,
+            a.database,
+        ]
+        .map(Option::unwrap_or_default)
+        .join("|")
+    }
+
+    #[test]
+    fn urls_are_read_as_their_tools_write_them() {
+        for (url, expected) in [
+            (
+                "postgresql+psycopg2://u:p%40ss@h:6/d?sslmode=disable",
+                "postgresql|u|p@ss|h|6|d",
+            ),
+            (
+                "postgres://u:a/b#c?d@e:f@[::1]/d",
+                "postgres|u|a/b#c?d@e:f|::1||d",
+            ),
+            (
+                "jdbc:mysql://h:3307/d?user=u&password=p@q",
+                "mysql|u|p@q|h|3307|d",
+            ),
+            ("sqlite+pysqlite:///a.db", "sqlite|||||a.db"),
+            ("sqlite:////var/a.db", "sqlite|||||/var/a.db"),
+            ("jdbc:sqlite:/var/a.db", "sqlite|||||/var/a.db"),
+        ] {
+            assert_eq!(parts(url), expected);
+        }
+    }
+
+    #[test]
+    fn a_broken_url_is_not_repeated() {
+        let error = Address::parse("postgresql://etl:hunter2/erp")
+            .err()
+            .unwrap();
+        assert!(!error.to_string().contains("hunter2"), "{error}");
+    }
+}

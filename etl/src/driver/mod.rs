@@ -1,0 +1,311 @@
+//! What the engine asks of a database.
+//!
+//! A database is one module and one line in [`DATABASES`]. The module gives:
+//!
+//! - a [`Database`]: its names, its connection keys, and how to turn those into a [`Driver`];
+//! - a [`Dialect`]: how its SQL is spelled, where that is not the standard's way;
+//! - a [`Session`], whose [`Transaction`] scans, streams rows, runs statements and writes batches.
+//!
+//! Everything blocks, on threads that the engine starts. An asynchronous client brings its own
+//! runtime. A lost connection is reported as [`ErrorKind::Unavailable`](crate::ErrorKind), which
+//! is what makes the engine try again from the saved cursor.
+
+mod address;
+mod dialect;
+#[cfg(feature = "mysql")]
+mod mysql;
+#[cfg(feature = "postgresql")]
+mod postgresql;
+pub(crate) mod sqlite;
+mod system;
+
+use std::sync::Arc;
+
+pub(crate) use address::Address;
+pub(crate) use dialect::{Dialect, list};
+pub(crate) use system::{Lease, System, SystemSpec};
+
+use crate::batch::{Batch, Emit};
+use crate::binder::Statement;
+use crate::error::{Error, Result};
+use crate::job::Fields;
+use crate::schema::{Column, Table, TableName};
+use crate::value::OwnedValue;
+
+/// A make of database, as jobs name it.
+pub(crate) struct Database {
+    /// Its `database_type`, then the other schemes that mean it in a URL.
+    pub names: &'static [&'static str],
+    /// The connection keys that it takes beyond those common to all.
+    pub keys: &'static [&'static str],
+    /// Reads those keys and the address, without connecting; or why this build cannot.
+    pub configure: Result<Configure, &'static str>,
+}
+
+pub(crate) type Configure = fn(Address, &Fields<'_>, Use) -> Result<Arc<dyn Driver>>;
+
+/// What a job does with a system.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Use {
+    Source,
+    Sink,
+}
+
+const fn absent(
+    names: &'static [&'static str],
+    keys: &'static [&'static str],
+    why: &'static str,
+) -> Database {
+    Database {
+        names,
+        keys,
+        configure: Err(why),
+    }
+}
+
+const NO_DRIVER: &str = "this version of Pagewake has no driver for it";
+
+pub(crate) const DATABASES: &[Database] = &[
+    sqlite::DATABASE,
+    #[cfg(feature = "postgresql")]
+    postgresql::DATABASE,
+    #[cfg(not(feature = "postgresql"))]
+    absent(
+        &["postgresql", "postgres"],
+        &[],
+        "this build lacks the cargo feature `postgresql`",
+    ),
+    #[cfg(feature = "mysql")]
+    mysql::DATABASE,
+    #[cfg(not(feature = "mysql"))]
+    absent(
+        &["mysql", "mariadb"],
+        &[],
+        "this build lacks the cargo feature `mysql`",
+    ),
+    absent(&["mssql", "sqlserver"], &[], NO_DRIVER),
+    absent(&["oracle"], &["service_name", "sid"], NO_DRIVER),
+    absent(
+        &["kustosql"],
+        &[
+            "azure_ad_client_id",
+            "azure_ad_client_secret",
+            "azure_ad_tenant_id",
+            "azure_user_msi",
+        ],
+        NO_DRIVER,
+    ),
+    absent(
+        &["bigquery"],
+        &[
+            "gcloud_b64_credentials",
+            "bigquery_project_id",
+            "bigquery_dataset",
+        ],
+        NO_DRIVER,
+    ),
+    absent(&["firebird", "firebirdsql"], &[], NO_DRIVER),
+    absent(&["odbc"], &[], NO_DRIVER),
+];
+
+/// One configured database.
+pub(crate) trait Driver: Send + Sync {
+    fn dialect(&self) -> &'static dyn Dialect;
+
+    /// Which database this is, without secrets. It is saved with cursors, to notice a change.
+    fn identity(&self) -> String;
+
+    fn connect(&self) -> Result<Box<dyn Session>>;
+
+    /// False if connecting would create the database, which checking a job must not do.
+    fn exists(&self) -> bool {
+        true
+    }
+
+    /// A limit on connections that its settings impose.
+    fn most_connections(&self) -> Option<u32> {
+        None
+    }
+
+    /// Whether parents have to be written before the rows that refer to them.
+    fn enforces_foreign_keys(&self) -> bool {
+        true
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    Write,
+}
+
+pub(crate) type Work<'a> = &'a mut dyn FnMut(&mut dyn Transaction) -> Result<()>;
+
+/// One connection.
+pub(crate) trait Session: Send {
+    /// Calls `work` once, in a transaction that commits if it succeeds and rolls back if not.
+    fn transact(&mut self, access: Access, work: Work<'_>) -> Result<()>;
+
+    /// Whether the connection still works. Asked each time it is taken from its pool.
+    fn is_alive(&mut self) -> bool;
+}
+
+/// How a batch meets the rows that a table has.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum WriteMode {
+    Insert,
+    /// Changes the rows whose keys exist.
+    Update,
+    /// Inserts or changes. Of rows with one key, the last wins.
+    Merge,
+}
+
+/// Where a batch goes.
+#[derive(Clone)]
+pub(crate) struct Target {
+    pub table: TableName,
+    /// The columns to write, each with its place in the batch.
+    pub columns: Vec<(Column, usize)>,
+    /// The primary key, as places in `columns`.
+    pub key: Vec<usize>,
+    pub mode: WriteMode,
+    /// The table is a copy, constraints and all, so a row that another unique key collides with
+    /// is out of date and may be displaced.
+    pub mirror: bool,
+}
+
+impl Target {
+    pub fn names(&self, dialect: &dyn Dialect) -> Vec<String> {
+        self.columns
+            .iter()
+            .map(|(column, _)| dialect.quote(&column.name))
+            .collect()
+    }
+
+    pub fn key_names(&self, dialect: &dyn Dialect) -> Vec<String> {
+        self.key
+            .iter()
+            .map(|&i| dialect.quote(&self.columns[i].0.name))
+            .collect()
+    }
+}
+
+/// What can be done inside a transaction.
+pub(crate) trait Transaction {
+    fn dialect(&self) -> &'static dyn Dialect;
+
+    /// The tables of a schema, or of the whole database. Views are not listed.
+    fn tables(&mut self, schema: Option<&str>) -> Result<Vec<TableName>>;
+
+    /// A table or view, if there is one by that name.
+    fn table(&mut self, name: &TableName) -> Result<Option<Table>>;
+
+    /// About how many rows a table has.
+    fn count(&mut self, table: &TableName) -> Result<u64> {
+        count_exactly(self, table)
+    }
+
+    /// The columns that a query would give.
+    fn describe(&mut self, query: &Statement) -> Result<Vec<Column>>;
+
+    /// Streams a query's rows in batches of at most `rows`. None of them is empty.
+    fn query(&mut self, query: &Statement, rows: usize, emit: Emit<'_>) -> Result<()>;
+
+    /// Runs a statement and returns how many rows it changed.
+    fn execute(&mut self, statement: &Statement) -> Result<u64>;
+
+    /// Writes a batch, leaving alone the rows that it would not change, and counts the others.
+    fn write(&mut self, target: &Target, batch: &Batch) -> Result<u64>;
+
+    /// Where DDL commits by itself: keeps out others who call this with the same name, until the
+    /// end of [`Session::transact`].
+    fn lock_across_ddl(&mut self, _name: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// SQLite: keeps these triggers of `table` from firing in this transaction.
+    fn suspend_triggers(&mut self, _table: &str, _triggers: &[String]) -> Result<()> {
+        Ok(())
+    }
+
+    /// All the rows of a small query with `:name` parameters.
+    fn fetch(
+        &mut self,
+        sql: &str,
+        parameters: &[(&str, OwnedValue)],
+    ) -> Result<Vec<Vec<OwnedValue>>> {
+        let mut rows = Vec::new();
+        self.query(
+            &Statement::bind(self.dialect(), sql, parameters)?,
+            usize::MAX,
+            &mut |batch| {
+                rows.extend(
+                    (0..batch.len())
+                        .map(|row| batch.row(row).map(|value| value.to_owned()).collect()),
+                );
+                Ok(())
+            },
+        )?;
+        Ok(rows)
+    }
+
+    /// Runs a statement with `:name` parameters.
+    fn run(&mut self, sql: &str, parameters: &[(&str, OwnedValue)]) -> Result<u64> {
+        self.execute(&Statement::bind(self.dialect(), sql, parameters)?)
+    }
+
+    /// Whether `relation`, as it would follow `FROM`, has no row.
+    fn is_empty(&mut self, relation: &str) -> Result<bool> {
+        Ok(self
+            .fetch(
+                &self
+                    .dialect()
+                    .limit(&format!("SELECT 1 FROM {relation}"), 1),
+                &[],
+            )?
+            .is_empty())
+    }
+}
+
+/// A catalog's estimate of a table's rows, unless there is none or the table is small enough to count.
+#[cfg(any(feature = "postgresql", feature = "mysql"))]
+fn estimate_or_count(
+    tx: &mut dyn Transaction,
+    table: &TableName,
+    estimate: &[Vec<OwnedValue>],
+) -> Result<u64> {
+    const WORTH_ESTIMATING: i64 = 100_000;
+    match estimate.first().and_then(|row| row[0].borrow().as_int()) {
+        Some(rows @ WORTH_ESTIMATING..) => Ok(rows.unsigned_abs()),
+        _ => count_exactly(tx, table),
+    }
+}
+
+#[cfg(any(feature = "postgresql", feature = "mysql"))]
+#[allow(
+    deprecated,
+    reason = "the provider that rustls prefers takes minutes to compile"
+)]
+fn tls_provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+fn count_exactly<T: Transaction + ?Sized>(tx: &mut T, table: &TableName) -> Result<u64> {
+    let rows = tx.fetch(
+        &format!("SELECT count(*) FROM {}", tx.dialect().table(table)),
+        &[],
+    )?;
+    let count = rows.first().and_then(|row| row[0].to_text().parse().ok());
+    count.ok_or_else(|| Error::failed(format!("cannot count the rows of {table}")))
+}
+
+#[cfg(test)]
+pub(crate) fn dialect_named(name: &str) -> &'static dyn Dialect {
+    match name {
+        #[cfg(feature = "postgresql")]
+        "postgresql" => &postgresql::Postgresql,
+        #[cfg(feature = "mysql")]
+        "mysql" => &mysql::MYSQL,
+        _ => &sqlite::Sqlite,
+    }
+}

@@ -1,0 +1,266 @@
+//! Streams rows out of PostgreSQL and writes batches into it.
+
+use std::pin::pin;
+
+use bytes::Bytes;
+use futures::{SinkExt, TryStreamExt};
+use tokio_postgres::types::{FromSql, Type as PgType};
+
+use super::connect::Connection;
+use super::decode::{self, Decoder, Reading};
+use super::encode::{self, Parameter};
+use super::{Postgresql, catalog, explain};
+use crate::batch::{Batch, Emit};
+use crate::binder::Statement;
+use crate::driver::{Dialect, Target, Transaction, WriteMode, list};
+use crate::engine::cursor::digest;
+use crate::error::{Error, Result};
+use crate::schema::{Column, OWN_PREFIX, Table, TableName};
+use crate::value::Value;
+
+/// A signature, flags, and the length of an extension that no server sends.
+const COPY_HEADER_BYTES: usize = 19;
+
+pub(super) struct PostgresqlTransaction<'a> {
+    pub connection: &'a Connection,
+    /// Rows of a query are still on their way.
+    pub abandoned: bool,
+}
+
+struct Raw<'a>(&'a [u8]);
+
+impl<'a> FromSql<'a> for Raw<'a> {
+    fn from_sql(
+        _: &PgType,
+        raw: &'a [u8],
+    ) -> Result<Self, Box<dyn std::error::Error + Sync + Send>> {
+        Ok(Self(raw))
+    }
+
+    fn accepts(_: &PgType) -> bool {
+        true
+    }
+}
+
+fn parameters(statement: &Statement) -> impl ExactSizeIterator<Item = Parameter<'_>> {
+    statement
+        .values
+        .iter()
+        .map(|value| Parameter(value.borrow()))
+}
+
+fn malformed() -> Error {
+    Error::failed("the server sent a row that does not match its description")
+}
+
+/// One message of a binary `COPY`: a row or the trailer, after the header if it is the first.
+fn push_copied(batch: &mut Batch, decoders: &[Decoder], message: &[u8]) -> Option<()> {
+    let (count, mut rest) = message.split_first_chunk()?;
+    if i16::from_be_bytes(*count) == -1 {
+        return Some(());
+    }
+    for decoder in decoders {
+        let (len, after) = rest.split_first_chunk()?;
+        rest = after;
+        match usize::try_from(i32::from_be_bytes(*len)) {
+            Ok(len) => decoder.push(batch, rest.split_off(..len)?)?,
+            Err(_) => batch.push(Value::Null),
+        }
+    }
+    rest.is_empty().then_some(())
+}
+
+impl PostgresqlTransaction<'_> {
+    fn prepare(&self, statement: &Statement) -> Result<(tokio_postgres::Statement, Vec<Reading>)> {
+        let prepared = self
+            .connection
+            .wait(self.connection.client.prepare(&statement.sql))?;
+        if prepared.params().len() != statement.values.len() {
+            return Err(Error::config(
+                "the query has a placeholder that is not of the form :name",
+            ));
+        }
+        let readings = prepared.columns().iter().map(decode::reading).collect();
+        Ok((prepared, readings))
+    }
+
+    fn copy_in(&self, table: &str, names: &str, rows: Vec<u8>) -> Result<u64> {
+        self.connection.wait(async {
+            let mut sink = pin!(
+                self.connection
+                    .client
+                    .copy_in(&format!("COPY {table} ({names}) FROM STDIN"))
+                    .await?
+            );
+            sink.send(Bytes::from(rows)).await?;
+            sink.finish().await
+        })
+    }
+}
+
+impl Transaction for PostgresqlTransaction<'_> {
+    fn dialect(&self) -> &'static dyn Dialect {
+        &Postgresql
+    }
+
+    fn tables(&mut self, schema: Option<&str>) -> Result<Vec<TableName>> {
+        catalog::tables(self, schema)
+    }
+
+    fn table(&mut self, name: &TableName) -> Result<Option<Table>> {
+        catalog::table(self, name)
+    }
+
+    fn count(&mut self, table: &TableName) -> Result<u64> {
+        catalog::count(self, table)
+    }
+
+    fn describe(&mut self, query: &Statement) -> Result<Vec<Column>> {
+        Ok(self
+            .prepare(query)?
+            .1
+            .into_iter()
+            .map(|reading| reading.column)
+            .collect())
+    }
+
+    fn query(&mut self, query: &Statement, rows: usize, emit: Emit<'_>) -> Result<()> {
+        let (prepared, readings) = self.prepare(query)?;
+        let converted = readings
+            .iter()
+            .any(|reading| reading.conversion.is_some())
+            .then(|| {
+                let names: Vec<String> = (0..readings.len()).map(|i| format!("c{i}")).collect();
+                let select = readings
+                    .iter()
+                    .zip(&names)
+                    .map(|(reading, name)| reading.conversion.unwrap_or("{}").replace("{}", name));
+                format!(
+                    "WITH {OWN_PREFIX}q ({}) AS ({}\n) SELECT {} FROM {OWN_PREFIX}q",
+                    list(&names),
+                    query.sql,
+                    list(select)
+                )
+            });
+        let decoders: Vec<Decoder> = readings.iter().map(|reading| reading.decoder).collect();
+        let (client, mut batch, abandoned) = (
+            &self.connection.client,
+            Batch::new(decoders.len()),
+            &mut self.abandoned,
+        );
+        let mut hand_on = |batch: &mut Batch| {
+            if batch.is_full(rows) {
+                emit(batch.take()).inspect_err(|_| *abandoned = true)
+            } else {
+                Ok(())
+            }
+        };
+        self.connection.runtime.block_on(async {
+            // COPY is the cheaper for both ends, but takes no parameters.
+            if query.values.is_empty() {
+                let sql = format!(
+                    "COPY ({}\n) TO STDOUT (FORMAT binary)",
+                    converted.as_ref().unwrap_or(&query.sql)
+                );
+                let mut messages = pin!(client.copy_out(&sql).await.map_err(explain)?);
+                let mut header = COPY_HEADER_BYTES;
+                while let Some(message) = messages.try_next().await.map_err(explain)? {
+                    let row = message.get(std::mem::take(&mut header)..);
+                    row.and_then(|row| push_copied(&mut batch, &decoders, row))
+                        .ok_or_else(malformed)?;
+                    hand_on(&mut batch)?;
+                }
+                return Ok(());
+            }
+            let prepared = match &converted {
+                Some(sql) => client.prepare(sql).await.map_err(explain)?,
+                None => prepared,
+            };
+            let mut stream = pin!(
+                client
+                    .query_raw(&prepared, parameters(query))
+                    .await
+                    .map_err(explain)?
+            );
+            while let Some(row) = stream.try_next().await.map_err(explain)? {
+                for (index, decoder) in decoders.iter().enumerate() {
+                    match row.try_get(index).map_err(explain)? {
+                        Some(Raw(raw)) => decoder.push(&mut batch, raw).ok_or_else(malformed)?,
+                        None => batch.push(Value::Null),
+                    }
+                }
+                hand_on(&mut batch)?;
+            }
+            Ok::<_, Error>(())
+        })?;
+        if batch.is_empty() {
+            Ok(())
+        } else {
+            emit(batch)
+        }
+    }
+
+    fn execute(&mut self, statement: &Statement) -> Result<u64> {
+        self.connection.wait(
+            self.connection
+                .client
+                .execute_raw(&statement.sql, parameters(statement)),
+        )
+    }
+
+    fn write(&mut self, target: &Target, batch: &Batch) -> Result<u64> {
+        let (table, names, key) = (
+            Postgresql.table(&target.table),
+            target.names(&Postgresql),
+            target.key_names(&Postgresql),
+        );
+        let (columns, rows) = (list(&names), encode::copy_rows(target, batch)?);
+        if target.mode == WriteMode::Insert {
+            return self.copy_in(&table, &columns, rows);
+        }
+        // The batch is copied into a temporary table of the same types, and merged from there.
+        let types = list(target.columns.iter().map(|(column, _)| &column.declared));
+        let stage = format!("{OWN_PREFIX}stage_{}", digest(&[&table, &columns, &types]));
+        self.connection.run(&format!(
+            "CREATE TEMP TABLE IF NOT EXISTS {stage} AS SELECT {columns} FROM {table} WITH NO DATA; TRUNCATE {stage}"
+        ))?;
+        self.copy_in(&stage, &columns, rows)?;
+        let keys = list(&key);
+        let latest = format!(
+            "SELECT DISTINCT ON ({keys}) {columns} FROM {stage} ORDER BY {keys}, ctid DESC"
+        );
+        let others: Vec<&String> = names.iter().filter(|name| !key.contains(name)).collect();
+        let set = list(
+            others
+                .iter()
+                .map(|name| format!("{name} = excluded.{name}")),
+        );
+        // As text, since not every type has an equality, and 1.0 = 1.00.
+        let row = |alias| {
+            format!(
+                "ROW({})::text",
+                list(others.iter().map(|name| format!("{alias}.{name}")))
+            )
+        };
+        let differs = format!("{} != {}", row("t"), row("excluded"));
+        let insert = format!(
+            "INSERT INTO {table} AS t ({columns}) OVERRIDING SYSTEM VALUE {latest} ON CONFLICT ({keys})"
+        );
+        let sql = match (target.mode, others.is_empty()) {
+            (WriteMode::Update, true) => return Ok(0),
+            (WriteMode::Update, false) => {
+                let same: Vec<String> = key
+                    .iter()
+                    .map(|name| format!("t.{name} = excluded.{name}"))
+                    .collect();
+                format!(
+                    "UPDATE {table} t SET {set} FROM ({latest}) excluded WHERE {} AND {differs}",
+                    same.join(" AND ")
+                )
+            }
+            (_, true) => format!("{insert} DO NOTHING"),
+            (_, false) => format!("{insert} DO UPDATE SET {set} WHERE {differs}"),
+        };
+        self.execute(&Statement::plain(sql))
+    }
+}

@@ -1,0 +1,197 @@
+//! Checks a whole job against its databases before anything is written.
+
+use std::collections::HashMap;
+
+use super::context::Context;
+use super::stream::Stream;
+use super::tap;
+use crate::binder::{self, Syntax};
+use crate::driver::sqlite::Sqlite;
+use crate::driver::{Dialect, System};
+use crate::error::{Error, ErrorKind, Result};
+use crate::job::Job;
+use crate::job::spec::{Load, Pipe, SinkKind, Source};
+use crate::sink::{self, Shape};
+
+/// Whether `reader` may read something that `writer` writes.
+fn feeds(writer: &Pipe, reader: &Pipe) -> bool {
+    if std::ptr::eq(writer, reader) || writer.sink.system != reader.system {
+        return false;
+    }
+    match (&reader.source, writer.sink_name()) {
+        (Source::Sql(read), Some(name)) => {
+            let syntax = Syntax {
+                backtick_names: true,
+                bracket_names: true,
+                ..Syntax::default()
+            };
+            let words = read
+                .query
+                .iter()
+                .flat_map(|query| binder::tokens(&query.value, syntax))
+                .map(|(_, word)| word);
+            let tables = read.table.iter().flat_map(|table| {
+                [table.value.name.as_str()]
+                    .into_iter()
+                    .chain(table.value.name.rsplit('.'))
+            });
+            words.chain(tables).any(|word| {
+                word.trim_matches(['"', '`', '[', ']'])
+                    .eq_ignore_ascii_case(name)
+            })
+        }
+        _ => true,
+    }
+}
+
+/// For each pipe, those whose first run it waits for. In a cycle, the file's order decides.
+pub(super) fn dependencies(job: &Job) -> Vec<Vec<usize>> {
+    let count = job.pipes.len();
+    let mut waits = vec![Vec::new(); count];
+    let pairs = (0..count).flat_map(|later| (0..later).map(move |earlier| (later, earlier)));
+    for (reader, writer) in pairs
+        .clone()
+        .chain(pairs.map(|(later, earlier)| (earlier, later)))
+    {
+        if feeds(&job.pipes[writer], &job.pipes[reader]) && !waits_for(&waits, writer, reader) {
+            waits[reader].push(writer);
+        }
+    }
+    waits
+}
+
+fn waits_for(waits: &[Vec<usize>], from: usize, to: usize) -> bool {
+    let (mut reached, mut next) = (vec![false; waits.len()], vec![from]);
+    while let Some(pipe) = next.pop() {
+        next.extend(
+            waits[pipe]
+                .iter()
+                .filter(|&&other| !std::mem::replace(&mut reached[other], true)),
+        );
+    }
+    reached[to]
+}
+
+/// Checks every pipe that can be reached, and notes in `context` which tables several of them write.
+pub(super) fn check_pipes(context: &mut Context<'_>) -> Result<()> {
+    let job = context.job;
+    let mut writers: HashMap<(String, String, String), &Pipe> = HashMap::new();
+    let mut shared = Vec::new();
+    for (pipe, waits) in job.pipes.iter().zip(dependencies(job)) {
+        let mut names = match check_pipe(context, pipe, !waits.is_empty()) {
+            // A job may be started before its databases are. The pipe is checked when it runs.
+            Err(error) if error.kind() == ErrorKind::Unavailable && job.waits_for_databases => {
+                Vec::new()
+            }
+            Err(error) if error.kind() == ErrorKind::Stopped => return Ok(()),
+            names => names?,
+        };
+        if names.is_empty() {
+            names.extend(pipe.sink_name().map(str::to_owned));
+        }
+        for name in names {
+            let folded = sink_dialect(context, pipe).fold(&name);
+            let (space, exclusive) = exclusivity(pipe);
+            let Some(other) =
+                writers.insert((pipe.sink.system.clone(), space, folded.clone()), pipe)
+            else {
+                continue;
+            };
+            if exclusive || exclusivity(other).1 {
+                return Err(Error::config(format!(
+                    "pipe {:?} writes {name:?} too, and one would delete the other's rows",
+                    other.name
+                ))
+                .hint("give each a sink of its own")
+                .within(&pipe.sink.place));
+            }
+            shared.push((pipe.sink.system.clone(), folded));
+        }
+    }
+    context.shared = shared;
+    Ok(())
+}
+
+/// The name space of a pipe's sink, and whether it deletes rows without asking whose they are.
+fn exclusivity(pipe: &Pipe) -> (String, bool) {
+    match &pipe.sink.kind {
+        SinkKind::Table(table) => (
+            format!("table {}", table.schema.as_deref().unwrap_or("")),
+            matches!(table.load, Some(Load::Truncate | Load::Drop)),
+        ),
+        SinkKind::Dataset => ("dataset".to_owned(), true),
+    }
+}
+
+fn sink_dialect(context: &Context<'_>, pipe: &Pipe) -> &'static dyn Dialect {
+    context
+        .systems
+        .get(&pipe.sink.system)
+        .map_or(&Sqlite, System::dialect)
+}
+
+/// Returns the names that the pipe writes, as far as they can be known yet.
+fn check_pipe(context: &Context<'_>, pipe: &Pipe, fed: bool) -> Result<Vec<String>> {
+    let existing = |name| {
+        context
+            .systems
+            .get(name)
+            .filter(|system| system.spec.driver.exists())
+    };
+    if pipe.system == pipe.sink.system
+        && context
+            .systems
+            .get(&pipe.system)
+            .is_some_and(|s| s.spec.connections < 2)
+    {
+        return Err(Error::config(
+            "reading and writing one system takes two connections, and it allows one",
+        )
+        .within(&pipe.place));
+    }
+    let Some(source) = existing(&pipe.system) else {
+        return Ok(Vec::new());
+    };
+    let stopped = || context.is_stopping();
+    let dialect = sink_dialect(context, pipe);
+    let shapes = source
+        .lease(&stopped)
+        .map_err(|error| error.within(&pipe.place))?
+        .read(|tx| -> Result<Vec<(String, Shape)>> {
+            Ok(match &pipe.source {
+                Source::Stream(spec) => vec![(
+                    pipe.sink_name().unwrap_or_default().to_owned(),
+                    Stream::resolve(tx, spec)?.shape,
+                )],
+                _ => tap::scan(tx, pipe, dialect)?
+                    .into_iter()
+                    .map(|flow| (flow.name, flow.relation.shape))
+                    .collect(),
+            })
+        });
+    let shapes = match shapes {
+        // Its source may be a table that another pipe has yet to make.
+        Err(error) if fed && error.is_missing_table() => return Ok(Vec::new()),
+        shapes => shapes?,
+    };
+    let in_sink = |error: Error| error.within(&pipe.sink.place);
+    let mut target = existing(&pipe.sink.system)
+        .map(|sink| sink.lease(&stopped))
+        .transpose()
+        .map_err(in_sink)?;
+    for (name, shape) in &shapes {
+        let own = shape.table.as_ref().filter(|table| {
+            pipe.system == pipe.sink.system && dialect.fold(&table.name.name) == dialect.fold(name)
+        });
+        if own.is_some_and(|own| matches!(&pipe.sink.kind, SinkKind::Table(sink) if sink.schema == own.name.schema)) {
+            return Err(in_sink(Error::config(format!("table {name:?} is the pipe's own source")).hint("name another \"table\" in the sink")));
+        }
+        let sink = sink::open(&pipe.sink.kind, name, shape, false, &[]);
+        let checked = match &mut target {
+            Some(target) => target.read(|tx| sink.check(dialect, Some(tx))),
+            None => sink.check(dialect, None),
+        };
+        checked.map_err(|error| in_sink(error.within(format!("table {name:?}"))))?;
+    }
+    Ok(shapes.into_iter().map(|(name, _)| name).collect())
+}

@@ -1,0 +1,184 @@
+//! What a running pipe can reach: its systems, the store's record of it, and its observer.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+
+use super::cursor::{self, Cursor};
+use super::{Counts, Event, RunOptions};
+use crate::driver::{Lease, System, Transaction};
+use crate::error::{Error, Result};
+use crate::job::Job;
+use crate::job::spec::{Pipe, STORE, SinkKind};
+use crate::sink::Sink;
+use crate::status::PIPES;
+use crate::value::OwnedValue;
+
+/// What all the pipes of a run share.
+pub(super) struct Context<'a> {
+    pub job: &'a Job,
+    pub options: &'a RunOptions,
+    /// The store is among them, unless the job is being checked without one.
+    pub systems: HashMap<String, System>,
+    /// The tables that several pipes write, by system and folded name.
+    pub shared: Vec<(String, String)>,
+    /// Set when the store has failed.
+    pub halted: AtomicBool,
+    pub counts: Mutex<Counts>,
+}
+
+impl Context<'_> {
+    pub fn is_stopping(&self) -> bool {
+        self.options.stop.is_requested() || self.halted.load(Ordering::Acquire)
+    }
+
+    pub fn in_store<T>(&self, work: impl FnOnce(&mut dyn Transaction) -> Result<T>) -> Result<T> {
+        self.systems[STORE].lease(&|| false)?.write(work)
+    }
+}
+
+/// One run of one pipe.
+pub(super) struct PipeRun<'a> {
+    pub context: &'a Context<'a>,
+    pub pipe: &'a Pipe,
+    pub source: &'a System,
+    pub sink: &'a System,
+    /// When the pipe was last reset.
+    pub epoch: i64,
+    pub forced_full: bool,
+    /// What it has committed.
+    pub counts: Mutex<Counts>,
+}
+
+impl PipeRun<'_> {
+    /// Fails with [`Error::stopped`] once the run should end.
+    pub fn proceed(&self) -> Result<()> {
+        if self.context.is_stopping() {
+            Err(Error::stopped())
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn notify(&self, event: Event<'_>) {
+        self.context
+            .options
+            .observer
+            .iter()
+            .for_each(|observer| observer(event));
+    }
+
+    pub fn shares(&self, table: &str) -> bool {
+        self.context.shared.contains(&(
+            self.pipe.sink.system.clone(),
+            self.sink.dialect().fold(table),
+        ))
+    }
+
+    fn sink_is_store(&self) -> bool {
+        self.pipe.sink.system == STORE
+    }
+
+    /// The sink's schema. Cursors are kept there, where the job is known to be allowed to write.
+    pub fn schema(&self) -> Option<&String> {
+        match &self.pipe.sink.kind {
+            SinkKind::Table(table) if !self.sink_is_store() => table.schema.as_ref(),
+            _ => None,
+        }
+    }
+
+    pub fn create_cursor_table(&self, sink: &mut Lease) -> Result<()> {
+        if self.sink_is_store() {
+            return Ok(());
+        }
+        let _creating = self.sink.creating.lock();
+        sink.write(|tx| cursor::create_table(tx, self.schema()))
+    }
+
+    pub fn load_cursor(&self, sink: &mut Lease, part: &str, kind: &str) -> Result<Cursor> {
+        sink.read(|tx| Cursor::load(tx, self.schema(), [&self.pipe.name, part, kind], self.epoch))
+    }
+
+    pub fn prepare(
+        &self,
+        lease: &mut Lease,
+        sink: &mut dyn Sink,
+        cursor: &mut Cursor,
+    ) -> Result<()> {
+        let _creating = self.sink.creating.lock();
+        lease.write(|tx| sink.prepare(tx, cursor))
+    }
+
+    /// Shows an outside sink's cursor in the store. A primary that has been fenced learns of it here.
+    pub fn mirror(&self, cursor: &Cursor) -> Result<()> {
+        if self.sink_is_store() {
+            Ok(())
+        } else {
+            self.context.in_store(|tx| cursor.mirror(tx))
+        }
+    }
+
+    pub fn committed(&self, table: &str, cursor: &Cursor, counts: Counts) -> Result<()> {
+        *self.counts.lock() += counts;
+        *self.context.counts.lock() += counts;
+        tracing::debug!(
+            pipe = self.pipe.name,
+            table,
+            read = counts.read,
+            cursor = cursor.state.describe(),
+            "batch committed"
+        );
+        self.notify(Event::Advanced {
+            pipe: &self.pipe.name,
+            table,
+            counts,
+        });
+        self.mirror(cursor)
+    }
+
+    pub fn finished(&self, table: &str, counts: Counts) {
+        if counts.skipped > 0 {
+            tracing::warn!(
+                "{}: table {table:?}: skipped {} rows with no value in a key column",
+                self.pipe.place,
+                counts.skipped
+            );
+        }
+        self.notify(Event::Finished {
+            pipe: &self.pipe.name,
+            table,
+            counts,
+        });
+    }
+
+    /// The round that is open for these tables, or a new one.
+    pub fn open_round(&self, scope: &str) -> Result<i64> {
+        let values = [
+            ("name", OwnedValue::text(&self.pipe.name)),
+            ("scope", OwnedValue::text(scope)),
+            // Not a count, which a new store would repeat to an old sink.
+            ("round", OwnedValue::Int(fastrand::i64(..))),
+        ];
+        let sql = format!(
+            "UPDATE {PIPES} SET round = iif(scope IS :scope, round, :round), scope = :scope
+             WHERE name = :name AND part = '' RETURNING round"
+        );
+        let round = self.context.in_store(|tx| tx.fetch(&sql, &values))?;
+        // Reading waits for the acknowledgement, before an outside sink can refer to the round.
+        self.context.systems[STORE]
+            .lease(&|| false)?
+            .read(|tx| tx.fetch("SELECT 1", &[]))?;
+        round
+            .first()
+            .and_then(|row| row[0].borrow().as_int())
+            .ok_or_else(|| Error::failed("the pipe's record has gone"))
+    }
+
+    pub fn close_round(&self) -> Result<()> {
+        let sql = format!("UPDATE {PIPES} SET scope = NULL, round = NULL WHERE name = :name");
+        self.context
+            .in_store(|tx| tx.run(&sql, &[("name", OwnedValue::text(&self.pipe.name))]))
+            .map(drop)
+    }
+}

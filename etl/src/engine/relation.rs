@@ -1,0 +1,509 @@
+//! A [`ReadSpec`] resolved against its database: the columns of its batches, and its queries.
+
+use super::cursor::digest;
+use super::state::Range;
+use crate::batch::Batch;
+use crate::binder::{self, Statement, Token};
+use crate::driver::{Dialect, Transaction, list};
+use crate::error::{Error, Result};
+use crate::job::spec::{ReadSpec, SinceSpec};
+use crate::job::{Literal, Located};
+use crate::schema::{self, Column, OrderTerm, Table, TableName, Type};
+use crate::sink::Shape;
+use crate::value::{Kind, OwnedValue};
+
+pub(super) struct Relation {
+    pub spec: ReadSpec,
+    pub shape: Shape,
+    /// The unique order in which it can be read in chunks, as places in a batch.
+    pub order: Vec<usize>,
+    pub updated: Option<Updated>,
+    dialect: &'static dyn Dialect,
+    /// What follows `FROM`, under the alias `q`.
+    pub from: String,
+    /// The user's query, where it can be run as it was written.
+    query: Option<String>,
+}
+
+/// The column that a relation is followed by.
+pub(super) struct Updated {
+    pub spec: SinceSpec,
+    pub place: usize,
+    /// The user's incremental query, and where each column of a batch is in its rows.
+    query: Option<(String, Vec<usize>)>,
+}
+
+/// A query to stream.
+pub(super) struct Query {
+    pub statement: Statement,
+    pub projection: Option<Vec<usize>>,
+}
+
+/// Finds a table. `sales.orders` is tried as one name, then as a schema and a name.
+pub(super) fn find_table(tx: &mut dyn Transaction, name: &TableName) -> Result<Option<Table>> {
+    match (tx.table(name)?, name.name.split_once('.')) {
+        (None, Some((schema, rest))) if name.schema.is_none() => tx.table(&TableName {
+            schema: Some(schema.to_owned()),
+            name: rest.to_owned(),
+        }),
+        (found, _) => Ok(found),
+    }
+}
+
+/// Checks a user's query, and gives it without its tail, and its columns.
+pub(super) fn describe<N: AsRef<str>>(
+    tx: &mut dyn Transaction,
+    query: &Located<String>,
+    parameters: &[(N, OwnedValue)],
+) -> Result<(String, Vec<Column>)> {
+    let mut describe = || {
+        let sql = binder::single_statement(&query.value, tx.dialect().syntax())?;
+        let columns = tx
+            .describe(&Statement::bind(tx.dialect(), sql, parameters)?)
+            .map_err(Error::blame_job)?;
+        if columns.is_empty() {
+            return Err(Error::config("the query gives no columns"));
+        }
+        match columns
+            .iter()
+            .enumerate()
+            .find(|(i, c)| columns[..*i].iter().any(|earlier| earlier.name == c.name))
+        {
+            Some((_, twice)) => Err(Error::config(format!(
+                "the query gives two columns named {:?}",
+                twice.name
+            ))
+            .hint("tell them apart with AS")),
+            None => Ok((sql.to_owned(), columns)),
+        }
+    };
+    describe().map_err(|error| error.within(&query.place))
+}
+
+/// Refuses a column whose values no driver can carry.
+pub(super) fn supported(column: &Column, hint: &str) -> Result<()> {
+    if column.ty == Type::Unsupported {
+        let Column { name, declared, .. } = column;
+        return Err(Error::config(format!(
+            "column {name:?} has the unsupported type {declared}"
+        ))
+        .hint(hint));
+    }
+    Ok(())
+}
+
+/// A digest of queries, which their comments, indentation and line ends do not change.
+pub(super) fn fingerprint(dialect: &dyn Dialect, queries: &[&str]) -> String {
+    let tokens = queries
+        .iter()
+        .flat_map(|sql| binder::tokens(sql, dialect.syntax()));
+    digest(
+        &tokens
+            .filter(|(token, _)| *token != Token::Blank)
+            .map(|(_, text)| text)
+            .collect::<Vec<_>>(),
+    )
+}
+
+impl Relation {
+    pub fn resolve(tx: &mut dyn Transaction, spec: ReadSpec) -> Result<Self> {
+        let dialect = tx.dialect();
+        let table = spec
+            .table
+            .as_ref()
+            .map(|name| find_table(tx, &name.value))
+            .transpose()?
+            .flatten();
+        let (mut columns, mut from, mut query, owner, place) =
+            match (&spec.query, &spec.table, &table) {
+                (Some(query), ..) => {
+                    let (sql, columns) = describe::<&str>(tx, query, &[])?;
+                    (
+                        columns,
+                        format!("({sql}\n) q"),
+                        Some(sql),
+                        "the query".to_owned(),
+                        &query.place,
+                    )
+                }
+                (None, Some(name), Some(table)) => {
+                    let from = format!("{} q", dialect.table(&table.name));
+                    (
+                        table.columns.clone(),
+                        from,
+                        None,
+                        format!("table {:?}", table.name.to_string()),
+                        &name.place,
+                    )
+                }
+                (None, Some(Located { value: name, place }), None) => {
+                    let known: Vec<String> = tx
+                        .tables(name.schema.as_deref())?
+                        .iter()
+                        .map(|t| t.to_string())
+                        .collect();
+                    let known = known
+                        .iter()
+                        .map(String::as_str)
+                        .filter(|name| !name.starts_with(schema::OWN_PREFIX));
+                    let error = Error::config(format!(
+                        "the source has no table or view {:?}",
+                        name.to_string()
+                    ));
+                    return Err(error
+                        .suggest(&name.to_string(), known)
+                        .missing_table(true)
+                        .within(place));
+                }
+                (None, None, _) => unreachable!("a source has a table or a query"),
+            };
+        let places = |names: &Option<Located<Vec<String>>>| {
+            let find = |names: &Located<Vec<String>>| {
+                let places = names
+                    .value
+                    .iter()
+                    .map(|name| schema::require(&columns, name, &owner));
+                places
+                    .collect::<Result<Vec<_>>>()
+                    .map_err(|error| error.within(&names.place))
+            };
+            names.as_ref().map(find).transpose()
+        };
+        let (white, black) = (
+            places(&spec.whitelist)?,
+            places(&spec.blacklist)?.unwrap_or_default(),
+        );
+        let own_key = table
+            .iter()
+            .flat_map(|table| &table.primary_key)
+            .map(|name| schema::position(&columns, name));
+        let own_key = own_key.collect::<Option<Vec<_>>>().unwrap_or_default();
+        let key = places(&spec.primary_key)?.unwrap_or(own_key.clone());
+        let kept =
+            |i: &usize| white.as_ref().is_none_or(|white| white.contains(i)) && !black.contains(i);
+        let updated = match &spec.since {
+            Some(since) if since.optional => schema::position(&columns, &since.column.value),
+            Some(SinceSpec { column, .. }) => Some(
+                schema::require(&columns, &column.value, &owner)
+                    .map_err(|error| error.within(&column.place))?,
+            ),
+            None => None,
+        };
+        let whole = (0..columns.len()).all(|i| kept(&i)) && key == own_key;
+
+        let mut terms: &[OrderTerm] = table
+            .as_ref()
+            .filter(|_| query.is_none())
+            .map_or(&[], |table| &table.order);
+        if let Some(limit) = spec.limit {
+            let order = if terms.is_empty() {
+                String::new()
+            } else {
+                format!(" ORDER BY {}", order_by(dialect, terms))
+            };
+            let limited = dialect.limit(&format!("SELECT q.* FROM {from}{order}"), limit);
+            (from, query, terms) = (format!("({limited}) q"), Some(limited), &[]);
+        }
+        let listed = columns.len();
+        let rowid = table
+            .as_ref()
+            .and_then(|table| table.rowid.clone())
+            .filter(|_| !terms.is_empty());
+        columns.extend(rowid.iter().map(|name| Column {
+            declared: "INTEGER".to_owned(),
+            ..Column::new(name, Type::Int)
+        }));
+        let order: Vec<usize> = terms
+            .iter()
+            .filter_map(|term| schema::position(&columns, &term.column))
+            .collect();
+
+        // Of a table, only what is needed is selected: a blacklisted column may be one that cannot be read.
+        let needed =
+            |i: &usize| kept(i) || key.contains(i) || order.contains(i) || updated == Some(*i);
+        let hint = "leave it out with \"blacklist\" or \"whitelist\", or cast it in a query";
+        (0..listed)
+            .filter(needed)
+            .try_for_each(|i| supported(&columns[i], hint))
+            .map_err(|error| error.within(place))?;
+        let selected: Vec<usize> = (0..columns.len())
+            .filter(|i| query.is_some() || needed(i))
+            .collect();
+        let moved = |i: &usize| {
+            selected
+                .binary_search(i)
+                .expect("what is needed is selected")
+        };
+        let shape = Shape {
+            kept: (0..listed).filter(kept).map(|i| moved(&i)).collect(),
+            key: key.iter().map(moved).collect(),
+            key_withheld: key.iter().any(|i| black.contains(i)),
+            rowid: rowid.map(|_| moved(&listed)),
+            columns: selected.iter().map(|&i| columns[i].clone()).collect(),
+            dialect: dialect.name(),
+            follows: updated.is_some(),
+            preserve_nulls: spec.tuning.preserve_nulls,
+            whole: whole && spec.query.is_none(),
+            table,
+        };
+        if shape.kept.is_empty() {
+            return Err(Error::config("no column is left to read").within(place));
+        }
+        let updated = spec
+            .since
+            .clone()
+            .zip(updated)
+            .map(|(since, i)| Updated::resolve(tx, since, moved(&i), &shape));
+        let (updated, order) = (updated.transpose()?, order.iter().map(moved).collect());
+        Ok(Self {
+            spec,
+            shape,
+            order,
+            updated,
+            dialect,
+            from,
+            query,
+        })
+    }
+
+    /// Changes when a saved cursor would no longer mean the same.
+    pub fn fingerprint(&self) -> String {
+        let updated_query = self
+            .updated
+            .as_ref()
+            .and_then(|updated| updated.query.as_ref());
+        fingerprint(
+            self.dialect,
+            &[&self.from, updated_query.map_or("", |(sql, _)| sql)],
+        )
+    }
+
+    pub fn column(&self, place: usize) -> String {
+        format!("q.{}", self.dialect.quote(&self.shape.columns[place].name))
+    }
+
+    fn select(&self) -> String {
+        format!(
+            "SELECT {} FROM {}",
+            list((0..self.shape.columns.len()).map(|i| self.column(i))),
+            self.from
+        )
+    }
+
+    /// The place of its key, if it is read by one integer.
+    pub fn integer_key(&self) -> Option<usize> {
+        let is_whole = |ty| matches!(ty, Type::Int | Type::Decimal(Some((_, 0))));
+        Some(&self.order[..])
+            .and_then(|order| <[usize; 1]>::try_from(order).ok())
+            .map(|[key]| key)
+            .filter(|&key| is_whole(self.shape.columns[key].ty))
+    }
+
+    pub fn order_names(&self) -> Vec<String> {
+        self.order
+            .iter()
+            .map(|&place| self.shape.columns[place].name.clone())
+            .collect()
+    }
+
+    pub fn last_key(&self, batch: &Batch) -> Vec<OwnedValue> {
+        self.order
+            .iter()
+            .map(|&place| batch.get(batch.len() - 1, place).to_owned())
+            .collect()
+    }
+
+    /// Every row, in whatever order the database or the user's query gives.
+    pub fn everything(&self) -> Query {
+        Query {
+            statement: Statement::plain(self.query.clone().unwrap_or_else(|| self.select())),
+            projection: None,
+        }
+    }
+
+    /// Every row, with NULL in all columns but these.
+    pub fn only(&self, places: &[usize]) -> Statement {
+        let column = |i| {
+            if places.contains(&i) {
+                self.column(i)
+            } else {
+                "NULL".to_owned()
+            }
+        };
+        Statement::plain(format!(
+            "SELECT {} FROM {}",
+            list((0..self.shape.columns.len()).map(column)),
+            self.from
+        ))
+    }
+
+    /// The rows of a range in key order, or the first `limit` of them.
+    pub fn range(&self, range: &Range, limit: Option<usize>) -> Result<Statement> {
+        let terms = self
+            .shape
+            .table
+            .as_ref()
+            .map_or(&[][..], |table| &table.order);
+        let columns: Vec<String> = self.order.iter().map(|&place| self.column(place)).collect();
+        let (mut conditions, mut parameters) = (Vec::new(), Vec::new());
+        if let Some(after) = &range.after {
+            parameters.extend(
+                after
+                    .iter()
+                    .enumerate()
+                    .map(|(i, value)| (format!("k{i}"), value.clone())),
+            );
+            let values = terms
+                .iter()
+                .enumerate()
+                .map(|(i, term)| self.dialect.collated(&format!(":k{i}"), term));
+            conditions.push(self.dialect.after(&columns, &values.collect::<Vec<_>>()));
+        }
+        if let Some(last) = range.last {
+            parameters.push(("last".to_owned(), OwnedValue::Int(last)));
+            conditions.push(format!("{} <= :last", columns[0]));
+        }
+        let filter = if conditions.is_empty() {
+            String::new()
+        } else {
+            format!(" WHERE {}", conditions.join(" AND "))
+        };
+        let sql = format!(
+            "{}{filter} ORDER BY {}",
+            self.select(),
+            order_by(self.dialect, terms)
+        );
+        let sql = limit.map_or_else(|| sql.clone(), |rows| self.dialect.limit(&sql, rows as u64));
+        Statement::bind(self.dialect, &sql, &parameters)
+    }
+
+    /// The rows from `since` on, or all of them with NULL first, in the order of the updated column.
+    pub fn ordered(&self, updated: &Updated, since: Option<OwnedValue>) -> Result<Query> {
+        let (select, column) = (self.select(), self.column(updated.place));
+        let statement = match since {
+            None => Statement::plain(format!(
+                "{select} ORDER BY {}",
+                self.dialect.nulls_first(&column)
+            )),
+            Some(since) => {
+                let sql = format!("{select} WHERE {column} >= :since ORDER BY {column}");
+                Statement::bind(self.dialect, &sql, &[("since", since)])?
+            }
+        };
+        Ok(Query {
+            statement,
+            projection: None,
+        })
+    }
+
+    /// The rows of an incremental run.
+    pub fn since(&self, updated: &Updated, since: OwnedValue) -> Result<Query> {
+        let Some((sql, projection)) = &updated.query else {
+            return self.ordered(updated, Some(since));
+        };
+        let statement = Statement::bind(self.dialect, sql, &[("since", since)])?;
+        Ok(Query {
+            statement,
+            projection: Some(projection.clone()),
+        })
+    }
+
+    /// Names a row by its key, for an error.
+    pub fn name_row(&self, batch: &Batch, row: usize) -> String {
+        self.shape.name_row(
+            if self.shape.key.is_empty() {
+                &self.order
+            } else {
+                &self.shape.key
+            },
+            batch,
+            row,
+        )
+    }
+}
+
+fn order_by(dialect: &dyn Dialect, terms: &[OrderTerm]) -> String {
+    list(
+        terms
+            .iter()
+            .map(|term| dialect.collated(&format!("q.{}", dialect.quote(&term.column)), term)),
+    )
+}
+
+impl Updated {
+    fn resolve(
+        tx: &mut dyn Transaction,
+        spec: SinceSpec,
+        place: usize,
+        shape: &Shape,
+    ) -> Result<Self> {
+        let column = &shape.columns[place];
+        // SQLite keeps dates in text columns, so there only the values can tell.
+        let countable = matches!(
+            column.ty,
+            Type::Int | Type::Float | Type::Decimal(_) | Type::Date | Type::Timestamp { .. }
+        );
+        if spec.lookback > 0.0 && !countable && shape.dialect != "sqlite" {
+            let error = format!(
+                "\"lookback\" needs a number, date or timestamp, and {:?} is {}",
+                column.name, column.declared
+            );
+            return Err(Error::config(error).within(&spec.column.place));
+        }
+        let Some(query) = &spec.query else {
+            return Ok(Self {
+                spec,
+                place,
+                query: None,
+            });
+        };
+        if !binder::mentions(&query.value, tx.dialect().syntax(), "since") {
+            return Err(Error::config("\"updated_query\" does not use :since")
+                .hint(format!(
+                    "add a condition such as: WHERE {} >= :since",
+                    column.name
+                ))
+                .within(&query.place));
+        }
+        let (sql, columns) = describe(tx, query, &[("since", OwnedValue::Null)])?;
+        let places = shape
+            .columns
+            .iter()
+            .map(|column| schema::require(&columns, &column.name, "\"updated_query\""));
+        let places = places
+            .collect::<Result<_>>()
+            .map_err(|error| error.within(&query.place))?;
+        Ok(Self {
+            query: Some((sql, places)),
+            spec,
+            place,
+        })
+    }
+
+    /// Whether the order of its rows is the user's word alone.
+    pub fn is_users_query(&self) -> bool {
+        self.query.is_some()
+    }
+
+    /// Whether one incremental read may leave rows for the next.
+    pub fn is_paged(&self, dialect: &dyn Dialect) -> bool {
+        let limits = |text: &str| {
+            ["limit", "fetch", "top"]
+                .iter()
+                .any(|word| text.eq_ignore_ascii_case(word))
+        };
+        self.query.as_ref().is_some_and(|(sql, _)| {
+            binder::tokens(sql, dialect.syntax()).any(|(_, text)| limits(text))
+        })
+    }
+
+    /// `initial_since_value`, as the column's kind of value.
+    pub fn initial(&self, shape: &Shape) -> Option<OwnedValue> {
+        let Literal { text, quoted } = self.spec.initial.as_ref()?;
+        Some(match shape.columns[self.place].ty {
+            Type::Text => OwnedValue::text(text),
+            Type::Any if *quoted => OwnedValue::text(text),
+            _ => OwnedValue::number(text).unwrap_or_else(|| OwnedValue::new(Kind::Timestamp, text)),
+        })
+    }
+}

@@ -1,0 +1,250 @@
+//! Gives each pipe a thread, which runs it, polls it, and tries it again.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use pagewake::Store;
+use parking_lot::Mutex;
+
+use super::check::{check_pipes, dependencies};
+use super::context::{Context, PipeRun};
+use super::flow::Leases;
+use super::readers::MOST_READERS;
+use super::stream::{self, Stream};
+use super::{Counts, Report, RunOptions, tap};
+use crate::driver::sqlite::StoreDriver;
+use crate::driver::{System, SystemSpec};
+use crate::error::{Error, ErrorKind, Result};
+use crate::job::Job;
+use crate::job::spec::{Pipe, STORE, Source};
+use crate::status;
+
+/// A pipe that does not poll gives up on a lost connection after this many retries, about 25 s.
+const MOST_RETRIES: usize = 7;
+const FIRST_DELAY: Duration = Duration::from_millis(200);
+const LONGEST_DELAY: Duration = Duration::from_secs(30);
+/// An idle poll is noted in the store no more often than this, so that the log hardly grows.
+const NOTE_IDLE_EVERY: Duration = Duration::from_secs(60);
+
+/// Works on a thread of its own, since drivers block, which a caller's async runtime may forbid.
+fn with_context<T: Send>(
+    job: &Job,
+    store: Option<&Store>,
+    options: &RunOptions,
+    work: impl FnOnce(&Context<'_>) -> Result<T> + Send,
+) -> Result<T> {
+    let store = store.map(|store| SystemSpec {
+        name: STORE.to_owned(),
+        driver: Arc::new(StoreDriver(store.clone())),
+        // Each pipe's readers, its sink and its status never have to wait.
+        connections: (job.pipes.len() * (MOST_READERS + 2)) as u32,
+        wait: Duration::MAX,
+    });
+    std::thread::scope(|scope| {
+        let thread = scope.spawn(|| {
+            let systems = job
+                .systems
+                .iter()
+                .cloned()
+                .chain(store)
+                .map(|spec| (spec.name.clone(), System::new(spec)));
+            let mut context = Context {
+                job,
+                options,
+                systems: systems.collect(),
+                shared: Vec::new(),
+                halted: AtomicBool::new(false),
+                counts: Mutex::default(),
+            };
+            check_pipes(&mut context)?;
+            work(&context)
+        });
+        thread
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+pub(crate) fn check_job(job: &Job) -> Result<()> {
+    with_context(job, None, &RunOptions::default(), |_| Ok(()))
+}
+
+pub(crate) fn run_job(job: &Job, store: &Store, options: &RunOptions) -> Result<Report> {
+    with_context(job, Some(store), options, |context| {
+        let parts: Vec<String> = job.pipes.iter().map(|pipe| part(context, pipe)).collect();
+        let epochs = context.in_store(|tx| {
+            status::register(tx, job.pipes.iter().map(|pipe| &*pipe.name).zip(&parts))
+        })?;
+        store.barrier().wait()?;
+
+        let has_run: Vec<AtomicBool> = job.pipes.iter().map(|_| AtomicBool::new(false)).collect();
+        let errors: Vec<Error> = std::thread::scope(|scope| {
+            let threads: Vec<_> = (dependencies(job).into_iter().enumerate())
+                .map(|(index, waits)| {
+                    let (part, epoch, has_run) = (&parts[index], epochs[index], &has_run);
+                    scope.spawn(move || {
+                        let first_run = FirstRun {
+                            context,
+                            done: &has_run[index],
+                        };
+                        let ready = || {
+                            waits
+                                .iter()
+                                .all(|&other| has_run[other].load(Ordering::Acquire))
+                        };
+                        options
+                            .stop
+                            .sleep(Duration::MAX, || ready() || context.is_stopping());
+                        supervise(context, &job.pipes[index], part, epoch, first_run)
+                    })
+                })
+                .collect();
+            let ended = threads.into_iter().map(|t| {
+                t.join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            });
+            ended.filter_map(Result::err).collect()
+        });
+        let acknowledged = store.barrier().wait().map_err(Error::from);
+        match Error::all(errors.into_iter().chain(acknowledged.err())) {
+            Some(error) => Err(error),
+            None => Ok(Report {
+                counts: *context.counts.lock(),
+                stopped: options.stop.is_requested(),
+            }),
+        }
+    })
+}
+
+/// Tells a receiver's threads apart in its record.
+fn part(context: &Context<'_>, pipe: &Pipe) -> String {
+    match &pipe.source {
+        Source::Stream(spec) => {
+            stream::part(spec, &context.systems[&pipe.system].spec.driver.identity())
+        }
+        _ => String::new(),
+    }
+}
+
+/// Lets the pipes that wait for this one start, when dropped.
+struct FirstRun<'a> {
+    context: &'a Context<'a>,
+    done: &'a AtomicBool,
+}
+
+impl Drop for FirstRun<'_> {
+    fn drop(&mut self) {
+        self.done.store(true, Ordering::Release);
+        self.context.options.stop.wake();
+    }
+}
+
+fn supervise(
+    context: &Context<'_>,
+    pipe: &Pipe,
+    part: &str,
+    epoch: i64,
+    first_run: FirstRun<'_>,
+) -> Result<()> {
+    let interval = pipe.poll_interval.filter(|_| !context.options.once);
+    let backoff = ExponentialBuilder::new()
+        .with_min_delay(FIRST_DELAY)
+        .with_max_delay(LONGEST_DELAY);
+    let backoff = if interval.is_some() {
+        backoff.without_max_times()
+    } else {
+        backoff.with_max_times(MOST_RETRIES)
+    };
+    let mut delays = backoff.build();
+    let (mut first_run, mut forced_full) = (Some(first_run), context.options.full);
+    let mut noted: Option<(Instant, Option<String>)> = None;
+    while !context.is_stopping() {
+        let (source, sink) = (
+            &context.systems[&pipe.system],
+            &context.systems[&pipe.sink.system],
+        );
+        let run = PipeRun {
+            context,
+            pipe,
+            source,
+            sink,
+            epoch,
+            forced_full,
+            counts: Mutex::default(),
+        };
+        let result = attempt(&run);
+        let counts = run.counts.into_inner();
+        let error = match result {
+            Err(error) if error.kind() == ErrorKind::Stopped => return Ok(()),
+            result => result.err(),
+        };
+        let text = error.as_ref().map(Error::to_string);
+        let idle = Counts {
+            read: 0,
+            skipped: 0,
+            ..counts
+        } == Counts::default();
+        let known = noted
+            .as_ref()
+            .is_some_and(|(at, last)| *last == text && idle && at.elapsed() < NOTE_IDLE_EVERY);
+        let note = if known {
+            Ok(())
+        } else {
+            context.in_store(|tx| status::note_run(tx, &pipe.name, part, text.as_deref()))
+        };
+        if let Some(fatal) = error
+            .iter()
+            .chain(note.as_ref().err())
+            .find(|error| error.is_fatal())
+        {
+            context.halted.store(true, Ordering::Release);
+            context.options.stop.wake();
+            return Err(fatal.clone());
+        }
+        if !known {
+            noted = note.is_ok().then(|| (Instant::now(), text));
+        }
+
+        if error.is_none() || !idle {
+            delays = backoff.build();
+        }
+        let lost = error
+            .as_ref()
+            .is_some_and(|error| error.kind() == ErrorKind::Unavailable);
+        let delay = match (&error, interval) {
+            (None, interval) => interval,
+            (Some(_), _) if lost => delays.next(),
+            (Some(_), interval) => interval.and_then(|interval| Some(delays.next()?.max(interval))),
+        };
+        let Some(delay) = delay else {
+            return error.map_or(Ok(()), Err);
+        };
+        match &error {
+            Some(error) => tracing::warn!("{error}\n  trying again in {delay:.1?}"),
+            None => forced_full = false,
+        }
+        if !lost || interval.is_some() {
+            first_run.take();
+        }
+        context.options.stop.sleep(delay, || context.is_stopping());
+    }
+    Ok(())
+}
+
+fn attempt(run: &PipeRun<'_>) -> Result<()> {
+    let placed = |error: Error| error.within(&run.pipe.place);
+    let (source, sink) =
+        System::lease_both(run.source, run.sink, &|| run.context.is_stopping()).map_err(placed)?;
+    let mut leases = Leases { source, sink };
+    run.create_cursor_table(&mut leases.sink).map_err(placed)?;
+    match &run.pipe.source {
+        Source::Stream(spec) => leases
+            .source
+            .read(|tx| Stream::resolve(tx, spec))?
+            .run(run, &mut leases)
+            .map_err(placed),
+        Source::Tap(_) | Source::Sql(_) => tap::run(run, &mut leases),
+    }
+}

@@ -1,0 +1,216 @@
+//! From SQLite to SQLite: the virtual tables, indexes, views and triggers that go with the rows.
+//!
+//! Only objects that the pipe has created itself are ever replaced or dropped.
+
+use super::context::PipeRun;
+use super::cursor::Cursor;
+use super::flow::{Flow, Leases};
+use super::state::Ownership;
+use crate::binder::Statement;
+use crate::driver::Transaction;
+use crate::error::{Error, Result};
+use crate::job::spec::{SinkKind, Source};
+use crate::schema::OWN_PREFIX;
+use crate::value::OwnedValue;
+
+#[derive(PartialEq)]
+struct Object {
+    kind: String,
+    name: String,
+    table: String,
+    sql: String,
+}
+
+/// All but the ordinary tables, in the order of their creation.
+fn list_objects(tx: &mut dyn Transaction) -> Result<Vec<Object>> {
+    let sql = "SELECT type, name, tbl_name, sql FROM sqlite_master
+               WHERE sql IS NOT NULL AND (type != 'table' OR rootpage = 0) ORDER BY rowid";
+    let object = |row: Vec<OwnedValue>| {
+        let [kind, name, table, sql] = std::array::from_fn(|i| row[i].to_text());
+        Object {
+            kind,
+            name,
+            table,
+            sql,
+        }
+    };
+    Ok(tx
+        .fetch(sql, &[])?
+        .into_iter()
+        .map(object)
+        .filter(|object| !object.table.starts_with(OWN_PREFIX))
+        .collect())
+}
+
+fn has_name(tx: &mut dyn Transaction, object: &Object) -> Result<bool> {
+    let sql = "SELECT 1 FROM sqlite_master WHERE name = :name COLLATE NOCASE AND (type = 'trigger') = (:kind = 'trigger')";
+    Ok(!tx
+        .fetch(
+            sql,
+            &[
+                ("name", OwnedValue::text(&object.name)),
+                ("kind", OwnedValue::text(&object.kind)),
+            ],
+        )?
+        .is_empty())
+}
+
+fn create(tx: &mut dyn Transaction, object: &Object) -> Result<()> {
+    let created = tx.execute(&Statement::plain(&object.sql));
+    created
+        .map(drop)
+        .map_err(|error| error.within(format!("{} {:?}", object.kind, object.name)))
+}
+
+fn remove(tx: &mut dyn Transaction, object: &Object) -> Result<()> {
+    tx.run(
+        &format!(
+            "DROP {} IF EXISTS {}",
+            object.kind,
+            tx.dialect().quote(&object.name)
+        ),
+        &[],
+    )
+    .map(drop)
+}
+
+pub(super) struct Objects {
+    source: Vec<Object>,
+    /// Its state lists the objects that have been copied.
+    cursor: Cursor,
+    /// Whether the pipe copies every table.
+    everything: bool,
+}
+
+impl Objects {
+    /// Drops the copies that are out of date, and creates virtual tables so that their contents
+    /// have somewhere to go. `None` unless both ends are SQLite.
+    pub fn before_rows(
+        run: &PipeRun<'_>,
+        leases: &mut Leases,
+        flows: &[Flow],
+    ) -> Result<Option<Self>> {
+        let both = [run.source, run.sink]
+            .iter()
+            .all(|system| system.dialect().name() == "sqlite");
+        let is_table = matches!(run.pipe.sink.kind, SinkKind::Table(_));
+        if !both
+            || !is_table
+            || std::ptr::eq(run.source, run.sink)
+            || !flows.iter().any(|flow| flow.relation.shape.whole)
+        {
+            return Ok(None);
+        }
+        let source = leases.source.read(list_objects)?;
+        let mut cursor =
+            run.load_cursor(&mut leases.sink, "", &run.source.spec.driver.identity())?;
+        let everything = matches!(&run.pipe.source, Source::Tap(tap) if tap.tables.is_empty());
+        leases.sink.write(|tx| {
+            let copied = &mut cursor.state.objects;
+            let before = copied.clone();
+            for stale in list_objects(tx)?
+                .iter()
+                .filter(|object| !source.contains(object))
+            {
+                if copied.contains(&stale.name)
+                    && (stale.kind != "table" || source.iter().any(|o| o.name == stale.name))
+                {
+                    remove(tx, stale)?;
+                    copied.retain(|name| *name != stale.name);
+                }
+            }
+            for table in source
+                .iter()
+                .filter(|object| everything && object.kind == "table")
+            {
+                if !has_name(tx, table)? {
+                    create(tx, table)?;
+                    copied.retain(|name| *name != table.name);
+                    copied.push(table.name.clone());
+                } else if !copied.contains(&table.name) {
+                    return Err(Error::config(format!(
+                        "the sink already has a table {:?} of its own",
+                        table.name
+                    )));
+                }
+            }
+            if *copied == before {
+                Ok(())
+            } else {
+                cursor.save(tx)
+            }
+        })?;
+        Ok(Some(Self {
+            source,
+            cursor,
+            everything,
+        }))
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.cursor.state.objects.clone()
+    }
+
+    /// Creates what is missing, now that no row has to pay for an index or set off a trigger.
+    pub fn after_rows(
+        &mut self,
+        run: &PipeRun<'_>,
+        leases: &mut Leases,
+        flows: &[Flow],
+    ) -> Result<()> {
+        let mut tables = Vec::new();
+        for flow in flows {
+            let same_name = flow
+                .relation
+                .shape
+                .table
+                .as_ref()
+                .is_some_and(|table| table.name.name == flow.name);
+            if same_name
+                && flow.cursor(run, &mut leases.sink)?.state.ownership == Some(Ownership::Copy)
+            {
+                tables.push(flow.name.clone());
+            }
+        }
+        let sequences = leases.source.read(sequences)?;
+        let views = matches!(run.pipe.source, Source::Tap(_));
+        leases.sink.write(|tx| {
+            let before = self.names();
+            for object in &self.source {
+                let copied = &mut self.cursor.state.objects;
+                let belongs = tables.iter().chain(&*copied).any(|name| name.eq_ignore_ascii_case(&object.table));
+                if object.kind == "table" || !(belongs || (views && object.kind == "view")) {
+                    continue;
+                }
+                if has_name(tx, object)? {
+                    if !copied.contains(&object.name) && !flows.iter().any(|flow| flow.name == object.name) {
+                        tracing::warn!("{}: {} {:?} is not copied: the name is taken", run.pipe.place, object.kind, object.name);
+                    }
+                    continue;
+                }
+                create(tx, object)?;
+                let select = Statement::plain(format!("SELECT * FROM {}", tx.dialect().quote(&object.name)));
+                if object.kind == "view" && !self.everything && tx.describe(&select).is_err() {
+                    // It needs a table that was left out.
+                    remove(tx, object)?;
+                } else if !copied.contains(&object.name) {
+                    copied.push(object.name.clone());
+                }
+            }
+            for row in sequences.into_iter().filter(|row| tables.iter().any(|name| *name == row[0].to_text())) {
+                let values = [("name", row[0].clone()), ("seq", row[1].clone())];
+                tx.run("UPDATE sqlite_sequence SET seq = :seq WHERE name = :name AND seq < :seq", &values)?;
+                tx.run("INSERT INTO sqlite_sequence SELECT :name, :seq WHERE :name NOT IN (SELECT name FROM sqlite_sequence)", &values)?;
+            }
+            if self.cursor.state.objects == before { Ok(()) } else { self.cursor.save(tx) }
+        })
+    }
+}
+
+/// The highest key that each `AUTOINCREMENT` table has ever given out.
+fn sequences(tx: &mut dyn Transaction) -> Result<Vec<Vec<OwnedValue>>> {
+    if tx.is_empty("sqlite_master WHERE name = 'sqlite_sequence'")? {
+        return Ok(Vec::new());
+    }
+    tx.fetch("SELECT name, seq FROM sqlite_sequence", &[])
+}

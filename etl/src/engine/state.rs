@@ -1,0 +1,234 @@
+//! What is saved with each batch of rows. This is a stored format: JSON, versioned by `format`.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::recent::Recent;
+use crate::error::{Error, Result};
+use crate::value::OwnedValue;
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct State {
+    format: u32,
+    /// The pipe's last reset that this state has obeyed.
+    pub epoch: i64,
+    /// The identity of the source's database.
+    pub system: String,
+    /// A digest of the table's name or the query's text.
+    pub relation: String,
+    /// Rows written, in all runs.
+    pub rows: u64,
+    pub ownership: Option<Ownership>,
+    /// The last round of a tap in which this table was finished.
+    pub round: Option<i64>,
+    pub runs_since_full: u64,
+    /// The full run that is under way.
+    pub run: Option<Run>,
+    pub since: Option<Since>,
+    pub recent: Recent,
+    /// The last integer key that a finished run has appended.
+    pub tail: Option<i64>,
+    /// A receiver's state fields.
+    pub fields: BTreeMap<String, OwnedValue>,
+    /// The indexes, views, triggers and virtual tables copied from SQLite.
+    pub objects: Vec<String>,
+}
+
+/// Whose rows are in a sink's table, and so which of them a full run may delete.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Ownership {
+    /// The pipe made it from the source's own DDL.
+    Copy,
+    /// It was empty when the pipe first met it.
+    Sole,
+    /// It has other rows too. The keys that the pipe has written are kept in a table of their own.
+    Shared,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Since {
+    pub column: String,
+    pub value: OwnedValue,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Run {
+    pub pass: Pass,
+    /// Whether it ends by deleting what it did not see.
+    pub sweep: bool,
+    pub read: u64,
+}
+
+/// How a full run goes through its relation.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Pass {
+    /// In the order of a unique key.
+    Keyed {
+        order: Vec<String>,
+        ranges: Vec<Range>,
+    },
+    /// In the order of the updated column, with `since` as its cursor.
+    Ordered,
+    /// With one cursor that cannot be saved.
+    Single,
+}
+
+/// The keys above `after`, up to and including `last`. `None` is no bound.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Range {
+    pub after: Option<Vec<OwnedValue>>,
+    pub last: Option<i64>,
+}
+
+impl State {
+    pub fn decode(json: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Version {
+            format: u32,
+        }
+        let unreadable = |error| Error::failed(format!("its saved cursor cannot be read: {error}"));
+        match serde_json::from_str::<Version>(json)
+            .map_err(unreadable)?
+            .format
+        {
+            FORMAT => serde_json::from_str(json).map_err(unreadable),
+            newer => Err(Error::config(format!(
+                "its saved cursor has format {newer}, and this version reads {FORMAT}"
+            ))
+            .hint("use a newer Pagewake")),
+        }
+    }
+
+    pub fn encode(&mut self) -> String {
+        self.format = FORMAT;
+        serde_json::to_string(self).expect("state is plain data")
+    }
+
+    /// Forgets where the source was, but not what was done to the sink.
+    pub fn rewind(&mut self) {
+        let Self {
+            epoch,
+            rows,
+            ownership,
+            ref mut objects,
+            ..
+        } = *self;
+        *self = Self {
+            epoch,
+            rows,
+            ownership,
+            objects: std::mem::take(objects),
+            ..Self::default()
+        };
+    }
+
+    /// Has the next run read its relation from the start. A receiver's state is not affected.
+    pub fn read_again(&mut self) {
+        (self.run, self.since, self.tail, self.recent) = (None, None, None, Recent::default());
+    }
+
+    /// Whether the next run depends on what earlier ones have read.
+    pub fn has_cursor(&self) -> bool {
+        self.run.is_some() || self.since.is_some() || self.tail.is_some() || !self.fields.is_empty()
+    }
+
+    /// Where the next read starts, for people.
+    pub fn describe(&self) -> Option<String> {
+        if let Some(Run {
+            pass: Pass::Keyed { order, ranges },
+            ..
+        }) = &self.run
+        {
+            let range = |range: &Range| match &range.after {
+                Some(key) => key
+                    .iter()
+                    .map(|value| value.borrow().to_string())
+                    .collect::<Vec<_>>()
+                    .join(", "),
+                None => "start".to_owned(),
+            };
+            return Some(format!(
+                "{} > {}",
+                order.join(", "),
+                ranges.iter().map(range).collect::<Vec<_>>().join(" | ")
+            ));
+        }
+        let since = self
+            .since
+            .iter()
+            .map(|since| format!("{} >= {}", since.column, since.value.borrow()));
+        let tail = self.tail.iter().map(|key| format!("key > {key}"));
+        let fields = self
+            .fields
+            .iter()
+            .map(|(name, value)| format!("{name} = {}", value.borrow()));
+        Some(
+            since
+                .chain(tail)
+                .chain(fields)
+                .collect::<Vec<_>>()
+                .join(", "),
+        )
+        .filter(|text| !text.is_empty())
+    }
+}
+
+impl Range {
+    /// Cuts `min..=max` evenly. The outer ranges are open, for keys that arrive meanwhile.
+    pub fn split(min: i64, max: i64, count: u32) -> Vec<Self> {
+        let span = i128::from(max) - i128::from(min) + 1;
+        let count = i128::from(count).min(span).max(1);
+        let end = |index: i128| {
+            (index > 0 && index < count)
+                .then(|| (i128::from(min) + span * index / count - 1) as i64)
+        };
+        (0..count)
+            .map(|i| Self {
+                after: end(i).map(|key| vec![OwnedValue::Int(key)]),
+                last: end(i + 1),
+            })
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranges_meet_and_do_not_overflow() {
+        let ends = |min, max, count| {
+            Range::split(min, max, count)
+                .iter()
+                .map(|r| r.last)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(ends(1, 100, 4), [Some(25), Some(50), Some(75), None]);
+        assert_eq!(ends(i64::MIN, i64::MAX, 2), [Some(-1), None]);
+        assert_eq!(ends(i64::MAX - 1, i64::MAX, 9), [Some(i64::MAX - 1), None]);
+    }
+
+    #[test]
+    fn the_first_format_stays_readable() {
+        let state = State::decode(
+            r#"{"format":1,"epoch":0,"system":"a.db","relation":"00","rows":7,"ownership":"copy",
+                "run":{"pass":{"keyed":{"order":["a","b"],"ranges":[{"after":[{"int":7},{"utf8":["text","x"]}],"last":null}]}},
+                       "sweep":false,"read":7},
+                "since":{"column":"u","value":{"float":"1.5"}},"recent":[[{"int":1},[5]]]}"#,
+        );
+        assert_eq!(state.unwrap().describe().unwrap(), r#"a, b > 7, "x""#);
+        assert!(
+            State::decode(r#"{"format":2,"run":1}"#)
+                .err()
+                .unwrap()
+                .to_string()
+                .contains("newer Pagewake")
+        );
+    }
+}

@@ -1,0 +1,251 @@
+//! Runs one stream of a receiver on one connection: a query, and a transaction, for each page.
+
+use super::context::PipeRun;
+use super::cursor::{CURSORS, Cursor};
+use super::flow::{Leases, find_refused};
+use super::relation::{describe, fingerprint, supported};
+use super::state::State;
+use super::{Counts, Event};
+use crate::batch::Batch;
+use crate::binder::Statement;
+use crate::driver::{Lease, Transaction};
+use crate::error::{Error, Result};
+use crate::job::spec::{StateField, StreamSpec};
+use crate::schema::{self, Column, Type};
+use crate::sink::{self, Shape, Sink};
+use crate::spool::Spool;
+use crate::value::{OwnedValue, Value};
+
+const FETCH_SIZE: usize = 1000;
+
+pub(super) struct Stream<'a> {
+    spec: &'a StreamSpec,
+    sql: String,
+    pub shape: Shape,
+    /// Where each state field is in a row.
+    places: Vec<usize>,
+    adds_source: bool,
+}
+
+/// Which of a receiver's cursors is this stream's on this connection.
+pub(super) fn part(spec: &StreamSpec, connection: &str) -> String {
+    format!("{} @ {connection}", spec.label)
+}
+
+impl<'a> Stream<'a> {
+    pub fn resolve(tx: &mut dyn Transaction, spec: &'a StreamSpec) -> Result<Self> {
+        let (sql, mut columns) = describe(tx, &spec.query, &parameters(spec, &State::default()))?;
+        let unsupported = columns
+            .iter()
+            .try_for_each(|column| supported(column, "leave it out of the query, or cast it"));
+        unsupported.map_err(|error| error.within(&spec.query.place))?;
+        let place = |StateField { column, .. }: &StateField| {
+            columns
+                .iter()
+                .position(|known| known.name == column.value)
+                .ok_or_else(|| {
+                    let error =
+                        Error::config(format!("the query gives no column {:?}", column.value));
+                    error
+                        .suggest(
+                            &column.value,
+                            columns.iter().map(|known| known.name.as_str()),
+                        )
+                        .within(&column.place)
+                })
+        };
+        let places = spec.fields.iter().map(place).collect::<Result<_>>()?;
+        let adds_source = schema::position(&columns, "source").is_none();
+        columns.extend(adds_source.then(|| Column::new("source", Type::Text)));
+        Ok(Self {
+            spec,
+            sql,
+            shape: Shape::plain(columns, tx.dialect().name()),
+            places,
+            adds_source,
+        })
+    }
+
+    /// Polls until the state stands still.
+    pub fn run(&self, run: &PipeRun<'_>, leases: &mut Leases) -> Result<()> {
+        let (identity, table) = (
+            run.source.spec.driver.identity(),
+            run.pipe.sink_name().unwrap_or_default(),
+        );
+        let mut cursor =
+            run.load_cursor(&mut leases.sink, &part(self.spec, &identity), "stream")?;
+        if !cursor.state.has_cursor() {
+            leases
+                .sink
+                .read(|tx| self.refuse_moved_connection(tx, run, &cursor))?;
+        }
+        cursor.belongs_to(
+            identity,
+            fingerprint(run.source.dialect(), &[&self.sql]),
+            false,
+        )?;
+        let mut sink = sink::open(&run.pipe.sink.kind, table, &self.shape, false, &[]);
+        run.prepare(&mut leases.sink, sink.as_mut(), &mut cursor)?;
+
+        run.notify(Event::Started {
+            pipe: &run.pipe.name,
+            table,
+            resumed_at: None,
+            read_before: 0,
+            expected: None,
+        });
+        let mut total = Counts::default();
+        loop {
+            let before = cursor.state.fields.clone();
+            let counts = self.page(run, leases, sink.as_mut(), &mut cursor)?;
+            total += counts;
+            run.committed(table, &cursor, counts)?;
+            if cursor.state.fields == before {
+                run.finished(table, total);
+                return Ok(());
+            }
+            run.proceed()?;
+        }
+    }
+
+    /// A new connection beside the saved state of one that has gone may be the same database.
+    fn refuse_moved_connection(
+        &self,
+        tx: &mut dyn Transaction,
+        run: &PipeRun<'_>,
+        cursor: &Cursor,
+    ) -> Result<()> {
+        let saved = tx.fetch(
+            &format!("SELECT state FROM {CURSORS} WHERE pipe = :pipe AND instr(part, :stream) = 1"),
+            &[
+                ("pipe", OwnedValue::text(&run.pipe.name)),
+                ("stream", OwnedValue::text(part(self.spec, ""))),
+            ],
+        )?;
+        for row in saved {
+            let state = State::decode(&row[0].to_text())?;
+            if state.has_cursor() && !self.spec.connections.contains(&state.system) {
+                return Err(cursor.changed(format!(
+                    "its state was saved for {}, which is no longer a connection",
+                    state.system
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Only a page's last row is a cursor, so it is read whole before the store is locked for it.
+    fn page(
+        &self,
+        run: &PipeRun<'_>,
+        leases: &mut Leases,
+        sink: &mut dyn Sink,
+        cursor: &mut Cursor,
+    ) -> Result<Counts> {
+        let statement = Statement::bind(
+            run.source.dialect(),
+            &self.sql,
+            &parameters(self.spec, &cursor.state),
+        )?;
+        let mut page = Spool::default();
+        let mut last_two: Vec<Vec<OwnedValue>> = Vec::new();
+        let mut fields = cursor.state.fields.clone();
+        leases.source.read(|tx| {
+            tx.query(&statement, FETCH_SIZE, &mut |batch| {
+                run.proceed()?;
+                for (field, &place) in self.spec.fields.iter().zip(&self.places) {
+                    if let Some(value) = (0..batch.len())
+                        .map(|row| batch.get(row, place))
+                        .rfind(|value| !value.is_null())
+                    {
+                        fields.insert(field.column.value.clone(), convert(field, value)?);
+                    }
+                }
+                let state_of = |row| {
+                    self.places
+                        .iter()
+                        .map(|&place| batch.get(row, place).to_owned())
+                        .collect()
+                };
+                last_two.extend((batch.len().saturating_sub(2)..batch.len()).map(state_of));
+                last_two.drain(..last_two.len().saturating_sub(2));
+                page.push(if self.adds_source {
+                    batch.with_constant(Value::text(&self.spec.asset))
+                } else {
+                    batch
+                })
+            })
+        })?;
+        if page.is_empty() {
+            return Ok(Counts::default());
+        }
+        if matches!(&last_two[..], [a, b] if a == b && !a.is_empty()) {
+            tracing::warn!(
+                "{}: a page ends in a tie: its last rows have the same state, so a query with > skips any more like them; \
+                 add a unique column to \"state_fields\"",
+                run.pipe.place
+            );
+        }
+        cursor.state.fields = fields;
+        self.commit(&mut leases.sink, sink, cursor, page)
+    }
+
+    fn commit(
+        &self,
+        target: &mut Lease,
+        sink: &mut dyn Sink,
+        cursor: &mut Cursor,
+        page: Spool,
+    ) -> Result<Counts> {
+        let (mut counts, mut refused) = (Counts::default(), None);
+        let result = target.write(|tx| {
+            page.replay(FETCH_SIZE, &mut |batch: Batch| {
+                counts.read += batch.len() as u64;
+                counts += sink
+                    .write(tx, &batch, false)
+                    .inspect_err(|_| refused = Some(batch.clone()))?;
+                Ok(())
+            })?;
+            cursor.state.rows += counts.written;
+            cursor.save(tx)
+        });
+        match (result, refused) {
+            (Err(error), Some(batch)) => {
+                Err(match find_refused(target, sink, &batch, false, error) {
+                    (error, Some(row)) => {
+                        error.within(self.shape.name_row(&self.places, &batch, row))
+                    }
+                    (error, None) => error,
+                })
+            }
+            (result, _) => result.map(|()| counts),
+        }
+    }
+}
+
+fn parameters<'a>(spec: &'a StreamSpec, state: &State) -> Vec<(&'a str, OwnedValue)> {
+    let value = |field: &StateField| {
+        state
+            .fields
+            .get(&field.column.value)
+            .unwrap_or(&field.initial)
+            .clone()
+    };
+    spec.fields
+        .iter()
+        .map(|field| (field.column.value.as_str(), value(field)))
+        .collect()
+}
+
+fn convert(field: &StateField, value: Value<'_>) -> Result<OwnedValue> {
+    let converted = field
+        .data_type
+        .convert(value)
+        .or_else(|| (!value.is_finite()).then(|| value.to_owned()));
+    converted.ok_or_else(|| {
+        Error::config(format!(
+            "the state field {:?} got {value}, which does not fit its \"data_type\"",
+            field.column.value
+        ))
+    })
+}

@@ -1,0 +1,209 @@
+//! One error type, whose text says what happened, where, and what to do.
+
+use std::fmt::{self, Display};
+
+/// The result of everything in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What a caller can do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The job, or a table or column that it names, is wrong.
+    Config,
+    /// A database could not be reached, or a connection was lost. Trying again may help.
+    Unavailable,
+    /// A database refused a statement or a value.
+    Failed,
+    /// Another primary has taken the store over.
+    Fenced,
+    /// The store has failed or is closed, and has to be reopened.
+    Store,
+    /// The run was asked to stop. [`Job::run`](crate::Job::run) reports this as success.
+    Stopped,
+}
+
+/// Why a job, or one of its pipes, failed. Its text holds no password or key.
+#[derive(Clone, Debug)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    hint: Option<String>,
+    row: Option<usize>,
+    missing_table: bool,
+}
+
+impl Error {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self(Box::new(Details {
+            kind,
+            message: message.to_string(),
+            hint: None,
+            row: None,
+            missing_table: false,
+        }))
+    }
+
+    pub(crate) fn config(message: impl Display) -> Self {
+        Self::new(ErrorKind::Config, message)
+    }
+
+    pub(crate) fn failed(message: impl Display) -> Self {
+        Self::new(ErrorKind::Failed, message)
+    }
+
+    pub(crate) fn unavailable(message: impl Display) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    pub(crate) fn stopped() -> Self {
+        Self::new(ErrorKind::Stopped, "stopped")
+    }
+
+    /// A value that cannot be written, by its row in the batch and its column.
+    pub(crate) fn value(row: usize, column: &str, problem: impl Display) -> Self {
+        Self::failed(format!("column {column:?}: {problem}")).at_row(row)
+    }
+
+    /// Puts where it happened in front of the message.
+    pub(crate) fn within(mut self, place: impl Display) -> Self {
+        self.0.message = format!("{place}: {}", self.0.message);
+        self
+    }
+
+    pub(crate) fn hint(mut self, hint: impl Display) -> Self {
+        self.0.hint = Some(hint.to_string());
+        self
+    }
+
+    /// Suggests the nearest of `known` to `given`, or lists them when none is near.
+    pub(crate) fn suggest<'a>(self, given: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+        const MOST_LISTED: usize = 24;
+        let known: Vec<&str> = known.into_iter().collect();
+        let plain = |name: &str| -> String {
+            name.chars()
+                .filter(|c| *c != '_')
+                .take(128)
+                .flat_map(char::to_lowercase)
+                .collect()
+        };
+        let given = plain(given);
+        let nearest = known
+            .iter()
+            .map(|name| {
+                (
+                    strsim::normalized_damerau_levenshtein(&given, &plain(name)),
+                    name,
+                )
+            })
+            .max_by(|a, b| a.0.total_cmp(&b.0));
+        match nearest {
+            None => self,
+            Some((likeness, name)) if likeness >= 0.5 || known.len() > MOST_LISTED => {
+                self.hint(format!("did you mean {name:?}?"))
+            }
+            Some(_) => self.hint(format!("choose from: {}", known.join(", "))),
+        }
+    }
+
+    /// Several errors as one, of the kind of the first that is fatal, or else of the first.
+    pub(crate) fn all(errors: impl IntoIterator<Item = Self>) -> Option<Self> {
+        errors
+            .into_iter()
+            .reduce(|first, next| match (first.is_fatal(), next.is_fatal()) {
+                (true, _) => first,
+                (false, true) => next,
+                (false, false) => Self::new(first.kind(), format!("{first}\n{next}")),
+            })
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    /// Reads a database's refusal as a fault of the job: it came while the job was being checked.
+    pub(crate) fn blame_job(self) -> Self {
+        match self.kind() {
+            ErrorKind::Failed => self.with_kind(ErrorKind::Config),
+            _ => self,
+        }
+    }
+
+    pub(crate) fn at_row(mut self, row: usize) -> Self {
+        self.0.row = Some(row);
+        self
+    }
+
+    /// The row of the batch that a write failed on, if the driver knows it.
+    pub(crate) fn row(&self) -> Option<usize> {
+        self.0.row
+    }
+
+    /// Marks that the cause is a table which does not exist, or not yet.
+    pub(crate) fn missing_table(mut self, missing: bool) -> Self {
+        self.0.missing_table = missing;
+        self
+    }
+
+    pub(crate) fn is_missing_table(&self) -> bool {
+        self.0.missing_table
+    }
+
+    /// Whether no pipe can go on.
+    pub(crate) fn is_fatal(&self) -> bool {
+        matches!(self.kind(), ErrorKind::Fenced | ErrorKind::Store)
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)?;
+        self.0
+            .hint
+            .iter()
+            .try_for_each(|hint| write!(f, "\n  {hint}"))
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<pagewake::Error> for Error {
+    fn from(error: pagewake::Error) -> Self {
+        let kind = match error.kind() {
+            pagewake::ErrorKind::Fenced => ErrorKind::Fenced,
+            pagewake::ErrorKind::Busy => ErrorKind::Unavailable,
+            pagewake::ErrorKind::Sql => ErrorKind::Failed,
+            pagewake::ErrorKind::Config => ErrorKind::Config,
+            _ => ErrorKind::Store,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// A failed call on a connection to the store, with the store's own cause if it has one.
+pub(crate) fn store_error(error: rusqlite::Error) -> Error {
+    match error {
+        // Its text would repeat the whole statement.
+        rusqlite::Error::SqlInputError { msg, .. } => Error::failed(msg),
+        error => pagewake::Error::from(error).into(),
+    }
+}
+
+/// An error and its causes on one line, for clients whose own message leaves them out.
+#[cfg(feature = "postgresql")]
+pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    chain
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(": ")
+}

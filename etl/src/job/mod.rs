@@ -1,0 +1,174 @@
+//! Jobs: from a file, from text, or the one pipe that `sync` stands for.
+
+mod document;
+mod fields;
+mod pipe;
+mod receiver;
+pub(crate) mod spec;
+mod sync;
+mod system;
+
+use std::path::{Path, PathBuf};
+
+use document::Document;
+pub(crate) use fields::{Fields, Literal, Located};
+use pagewake::Store;
+use spec::{Pipe, STORE};
+pub use sync::SyncOptions;
+
+use crate::driver::{SystemSpec, Use};
+use crate::engine::{self, Report, RunOptions};
+use crate::error::Result;
+
+/// Sections of a receiver's configuration that are about sending data on.
+const PASSED_OVER: &[&str] = &["transforms", "data_transmit", "sight_machine_cloud"];
+
+/// Pipes and the systems that they connect. `docs/jobs.md` describes the file.
+pub struct Job {
+    store: Option<PathBuf>,
+    log: Option<String>,
+    /// Whether a database that is down at the start is waited for, or is an error.
+    pub(crate) waits_for_databases: bool,
+    pub(crate) systems: Vec<SystemSpec>,
+    pub(crate) pipes: Vec<Pipe>,
+}
+
+impl Job {
+    /// Reads a YAML or JSON file, and the environment variables that it names.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Self::read(&Document::load(path.as_ref())?)
+    }
+
+    /// As [`Job::load`], from text whose paths are relative to `directory`.
+    pub fn parse(text: &str, directory: impl AsRef<Path>) -> Result<Self> {
+        Self::read(&Document::parse(
+            text,
+            "job".to_owned(),
+            directory.as_ref(),
+        )?)
+    }
+
+    /// The store's directory, if the file names one.
+    pub fn store(&self) -> Option<&Path> {
+        self.store.as_deref()
+    }
+
+    /// The URL of the store's log, if the file names one.
+    pub fn log(&self) -> Option<&str> {
+        self.log.as_deref()
+    }
+
+    /// Checks tables, columns and queries against the databases outside the store, and writes nothing.
+    ///
+    /// [`Job::run`] does this too. Calling it first avoids creating a store for a job that cannot
+    /// run. A database that is down is an error for [`Job::sync`]; a job file's pipes wait for it.
+    pub fn check(&self) -> Result<()> {
+        engine::check_job(self)
+    }
+
+    /// Runs all the pipes, each on its own thread, and returns once their commits are acknowledged.
+    ///
+    /// A pipe that fails does not stop the others; its error is returned when they have ended.
+    pub fn run(&self, store: &Store, options: &RunOptions) -> Result<Report> {
+        engine::run_job(self, store, options)
+    }
+
+    fn read(document: &Document) -> Result<Self> {
+        let root = Fields::root(document)?;
+        root.allow(
+            &[
+                &[
+                    "store",
+                    "log",
+                    "systems",
+                    "pipes",
+                    "data_receiver",
+                    "global_defaults",
+                ],
+                PASSED_OVER,
+            ]
+            .concat(),
+        )?;
+        for section in PASSED_OVER.iter().filter(|section| root.has(section)) {
+            tracing::warn!(
+                "{}: the section {section:?} is passed over",
+                root.place_at(section)
+            );
+        }
+        let mut fail_if_empty = false;
+        if let Some(defaults) = root.map("global_defaults")? {
+            defaults.allow(&["if_source_empty"])?;
+            fail_if_empty = pipe::fail_if_empty(&defaults)?.unwrap_or(false);
+        }
+        let mut job = Self {
+            store: root
+                .name("store")?
+                .map(|path| document.directory.join(path)),
+            log: root
+                .name("log")?
+                .map(|url| relative_to(&document.directory, url)),
+            waits_for_databases: true,
+            systems: Vec::new(),
+            pipes: Vec::new(),
+        };
+        let systems = root.map("systems")?;
+        let names: Vec<&str> = systems.iter().flat_map(Fields::keys).collect();
+        for fields in root.maps("pipes")? {
+            let pipe = pipe::read(fields.clone(), &names, fail_if_empty)?;
+            job.claim(&pipe.name, &fields)?;
+            job.pipes.push(pipe);
+        }
+        for (systems, name) in systems
+            .iter()
+            .flat_map(|systems| systems.keys().map(move |name| (systems, name)))
+        {
+            if name == STORE {
+                return Err(
+                    systems.error_at(name, "the name \"store\" is taken by the job's own store")
+                );
+            }
+            let fields = systems
+                .map(name)?
+                .ok_or_else(|| systems.error_at(name, format!("system {name:?} is empty")))?;
+            let used = if job.pipes.iter().any(|pipe| pipe.sink.system == name) {
+                Use::Sink
+            } else {
+                Use::Source
+            };
+            job.systems.push(system::read(
+                name.to_owned(),
+                &fields.about(format!("system {name:?}")),
+                used,
+            )?);
+        }
+        for fields in root.maps("data_receiver")? {
+            let receiver = receiver::read(fields.clone())?;
+            job.claim(&receiver.name, &fields)?;
+            job.systems.extend(receiver.systems);
+            job.pipes.extend(receiver.pipes);
+        }
+        if job.pipes.is_empty() {
+            return Err(root
+                .error("the job has nothing to do")
+                .hint("give it \"pipes\" or a \"data_receiver\""));
+        }
+        Ok(job)
+    }
+
+    /// Cursors are saved under a pipe's or receiver's name, so no two can share one.
+    fn claim(&self, name: &str, fields: &Fields<'_>) -> Result<()> {
+        if self.pipes.iter().any(|pipe| pipe.name == name) {
+            return Err(fields.error(format!("another pipe or receiver is named {name:?}")));
+        }
+        Ok(())
+    }
+}
+
+/// A `file://` log is a path like any other in the file.
+fn relative_to(directory: &Path, url: String) -> String {
+    let relative = url
+        .strip_prefix("file://")
+        .filter(|path| !path.starts_with('/'));
+    let absolute = relative.and_then(|path| std::path::absolute(directory.join(path)).ok());
+    absolute.map_or(url, |path| format!("file://{}", path.display()))
+}

@@ -1,0 +1,295 @@
+//! Reads one entry of `pipes`.
+
+use super::fields::Item;
+use super::spec::{
+    Load, Pipe, ReadSpec, STORE, SinceSpec, SinkKind, SinkSpec, Source, TableSinkSpec, TapSpec,
+    TapTable, Tuning,
+};
+use super::{Fields, Located};
+use crate::error::Result;
+use crate::schema::TableName;
+
+pub(super) const MOST_RANGES: u32 = 256;
+pub(super) const MOST_FETCH_SIZE: usize = 1 << 30;
+pub(super) const TAP_FETCH_SIZE: usize = 5000;
+const SQL_FETCH_SIZE: usize = 1000;
+
+const SOURCE_KEYS: &[&str] = &[
+    "type",
+    "system",
+    "schema",
+    "fetch_size",
+    "ranges",
+    "preserve_null_values",
+    "if_source_empty",
+];
+const TAP_KEYS: &[&str] = &["tables", "cursor"];
+const SQL_KEYS: &[&str] = &[
+    "table",
+    "query",
+    "primary_key",
+    "whitelist",
+    "blacklist",
+    "rescan_run_count",
+    "updated_column",
+    "supports_since",
+];
+/// These mean nothing without `updated_column`.
+const SINCE_KEYS: &[&str] = &[
+    "updated_query",
+    "is_chronological",
+    "is_since_comparable",
+    "is_chronological_full",
+    "initial_since_value",
+    "lookback",
+];
+
+pub(super) fn fail_if_empty(fields: &Fields<'_>) -> Result<Option<bool>> {
+    Ok(fields
+        .choice("if_source_empty", &["accept", "fail"])?
+        .map(|choice| choice == "fail"))
+}
+
+pub(super) fn read(fields: Fields<'_>, systems: &[&str], fail_by_default: bool) -> Result<Pipe> {
+    fields.allow(&["name", "source", "sink", "poll_interval"])?;
+    let name = fields.required("name")?;
+    let fields = fields.about(format!("pipe {name:?}"));
+    let from = fields
+        .map("source")?
+        .ok_or_else(|| fields.missing("source"))?;
+    let is_tap = from
+        .choice("type", &["tap", "sql"])?
+        .map(|kind| kind == "tap");
+    from.allow(&match is_tap {
+        Some(true) => [SOURCE_KEYS, TAP_KEYS].concat(),
+        Some(false) => [SOURCE_KEYS, SQL_KEYS, SINCE_KEYS].concat(),
+        None => [SOURCE_KEYS, TAP_KEYS, SQL_KEYS, SINCE_KEYS].concat(),
+    })?;
+    let is_tap =
+        is_tap.ok_or_else(|| from.missing("type").hint("a source's type is tap or sql"))?;
+    let tuning = Tuning {
+        fetch_size: from
+            .integer("fetch_size", 1..=MOST_FETCH_SIZE)?
+            .unwrap_or(if is_tap {
+                TAP_FETCH_SIZE
+            } else {
+                SQL_FETCH_SIZE
+            }),
+        ranges: from.integer("ranges", 1..=MOST_RANGES)?,
+        preserve_nulls: from.flag("preserve_null_values")?.unwrap_or(false),
+        fail_if_empty: fail_if_empty(&from)?.unwrap_or(fail_by_default),
+    };
+    let source = if is_tap {
+        Source::Tap(tap(&from, tuning)?)
+    } else {
+        Source::Sql(Box::new(sql(&from, tuning)?))
+    };
+    let sink = match fields.map("sink")? {
+        Some(to) => sink(&to, systems)?,
+        None => SinkSpec {
+            place: fields.place(),
+            system: STORE.to_owned(),
+            name: None,
+            kind: SinkKind::Table(TableSinkSpec::default()),
+        },
+    };
+    Ok(Pipe {
+        name,
+        place: fields.place(),
+        poll_interval: fields.seconds("poll_interval")?,
+        system: system(&from, systems)?.ok_or_else(|| from.missing("system"))?,
+        source,
+        sink,
+    })
+}
+
+fn system(fields: &Fields<'_>, systems: &[&str]) -> Result<Option<String>> {
+    match fields.name("system")? {
+        Some(name) if name != STORE && !systems.contains(&name.as_str()) => Err(fields
+            .error_at("system", format!("\"systems\" has no {name:?}"))
+            .suggest(&name, systems.iter().copied().chain([STORE]))),
+        name => Ok(name),
+    }
+}
+
+fn tap(fields: &Fields<'_>, tuning: Tuning) -> Result<TapSpec> {
+    let table = |item| match item {
+        Item::Name(name) => Ok(TapTable {
+            name,
+            read_query: None,
+            limit: None,
+        }),
+        Item::Map(entry) => {
+            entry.allow(&["name", "table", "read_query", "limit"])?;
+            let name = one_of(&entry, &["name", "table"])?.ok_or_else(|| entry.missing("name"))?;
+            Ok(TapTable {
+                name: Located {
+                    value: name,
+                    place: entry.place(),
+                },
+                read_query: entry.sql("read_query")?,
+                limit: entry.integer("limit", 0..=i64::MAX as u64)?,
+            })
+        }
+    };
+    let tables: Vec<_> = fields
+        .items("tables")?
+        .into_iter()
+        .map(table)
+        .collect::<Result<_>>()?;
+    if tables.is_empty() && fields.has("tables") {
+        return Err(fields
+            .error_at("tables", "\"tables\" is empty")
+            .hint("leave it out to copy every table"));
+    }
+    Ok(TapSpec {
+        schema: fields.name("schema")?,
+        tables,
+        cursor: fields.locate("cursor", fields.name("cursor")?),
+        tuning,
+    })
+}
+
+/// A name that may be given under any one of `keys`.
+fn one_of(fields: &Fields<'_>, keys: &[&str]) -> Result<Option<String>> {
+    match keys
+        .iter()
+        .filter(|key| fields.has(key))
+        .collect::<Vec<_>>()[..]
+    {
+        [] => Ok(None),
+        [key] => fields.name(key),
+        [first, second, ..] => Err(fields.error_at(
+            second,
+            format!("{first:?} and {second:?} mean the same; keep one"),
+        )),
+    }
+}
+
+fn sql(fields: &Fields<'_>, tuning: Tuning) -> Result<ReadSpec> {
+    let names = |key| {
+        fields
+            .texts(key)
+            .map(|names| fields.locate(key, names.filter(|names| !names.is_empty())))
+    };
+    let (schema, mut query, primary_key) = (
+        fields.name("schema")?,
+        fields.sql("query")?,
+        names("primary_key")?,
+    );
+    let table = match fields.name("table")? {
+        Some(name) => {
+            if query.take().is_some() {
+                tracing::warn!(
+                    "{}: \"table\" is read, so \"query\" is not",
+                    fields.place_at("query")
+                );
+            }
+            fields.locate("table", Some(TableName { schema, name }))
+        }
+        None if query.is_none() => {
+            return Err(fields.error("a sql source needs a \"table\" or a \"query\""));
+        }
+        None if primary_key.is_none() => {
+            return Err(fields
+                .error_at("query", "a \"query\" needs a \"primary_key\"")
+                .hint("name the column, or list the columns, that tell its rows apart"));
+        }
+        None => match ["schema", "ranges"].into_iter().find(|key| fields.has(key)) {
+            Some(key) => {
+                return Err(fields.error_at(
+                    key,
+                    format!("{key:?} goes with \"table\", not with \"query\""),
+                ));
+            }
+            None => None,
+        },
+    };
+    Ok(ReadSpec {
+        since: since(fields, table.is_some())?,
+        table,
+        query,
+        limit: None,
+        primary_key,
+        whitelist: names("whitelist")?,
+        blacklist: names("blacklist")?,
+        rescan_run_count: fields.integer("rescan_run_count", 1..=u64::from(u32::MAX))?,
+        tuning,
+    })
+}
+
+fn since(fields: &Fields<'_>, is_table: bool) -> Result<Option<SinceSpec>> {
+    let supported = fields.flag("supports_since")?;
+    let Some(column) = fields.locate("updated_column", fields.name("updated_column")?) else {
+        // Settings pasted from elsewhere spell out their defaults, which ask for nothing.
+        let is_default = |key: &str| matches!(fields.flag(key), Ok(Some(on)) if on == (key == "is_since_comparable"));
+        let mut keys = SINCE_KEYS.iter().chain(&["supports_since"]);
+        return keys
+            .find(|key| fields.has(key) && !is_default(key))
+            .map_or(Ok(None), |key| {
+                Err(fields
+                    .error_at(key, format!("{key:?} needs an \"updated_column\""))
+                    .hint("name the column whose value becomes :since"))
+            });
+    };
+    let chronological = fields.flag("is_chronological")?.unwrap_or(is_table);
+    let since = SinceSpec {
+        column,
+        optional: false,
+        query: fields.sql("updated_query")?,
+        chronological,
+        chronological_full: fields
+            .flag("is_chronological_full")?
+            .unwrap_or(chronological),
+        comparable: fields.flag("is_since_comparable")?.unwrap_or(true),
+        initial: fields.literal("initial_since_value")?,
+        lookback: fields.amount("lookback")?.unwrap_or(0.0),
+    };
+    Ok((supported != Some(false)).then_some(since))
+}
+
+fn sink(fields: &Fields<'_>, systems: &[&str]) -> Result<SinkSpec> {
+    let (name, kind) = match fields.choice("type", &["table", "dataset", "statement"])? {
+        Some("statement") => {
+            return Err(fields.error_at("type", "this version of Pagewake has no statement step"));
+        }
+        Some("dataset") => {
+            fields.allow(&["type", "dataset", "name", "system"])?;
+            if fields.name("system")?.is_some_and(|system| system != STORE) {
+                return Err(fields.error_at(
+                    "system",
+                    "a dataset is kept in the store, not in another system",
+                ));
+            }
+            (one_of(fields, &["dataset", "name"])?, SinkKind::Dataset)
+        }
+        _ => {
+            fields.allow(&["type", "system", "table", "schema", "load", "add_columns"])?;
+            let load = fields
+                .choice("load", &["append", "truncate", "drop", "update", "merge"])?
+                .map(|load| match load {
+                    "append" => Load::Append,
+                    "truncate" => Load::Truncate,
+                    "drop" => Load::Drop,
+                    "update" => Load::Update,
+                    _ => Load::Merge,
+                });
+            let add_columns = fields.flag("add_columns")?.unwrap_or(false);
+            (
+                fields.name("table")?,
+                SinkKind::Table(TableSinkSpec {
+                    schema: fields.name("schema")?,
+                    load,
+                    add_columns,
+                }),
+            )
+        }
+    };
+    let system = system(fields, systems)?.unwrap_or_else(|| STORE.to_owned());
+    Ok(SinkSpec {
+        place: fields.place(),
+        system,
+        name,
+        kind,
+    })
+}

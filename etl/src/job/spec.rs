@@ -1,0 +1,147 @@
+//! What a job asks for, once its file has been read and before any database has been asked.
+
+use std::time::Duration;
+
+use super::{Literal, Located};
+use crate::schema::TableName;
+use crate::value::OwnedValue;
+
+/// The name by which a job means its own store.
+pub(crate) const STORE: &str = "store";
+
+/// What runs on one thread: a pipe, or one stream of a receiver on one connection.
+pub(crate) struct Pipe {
+    pub name: String,
+    /// Where the job defines it, and what it calls it.
+    pub place: String,
+    pub poll_interval: Option<Duration>,
+    pub system: String,
+    pub source: Source,
+    pub sink: SinkSpec,
+}
+
+pub(crate) enum Source {
+    Tap(TapSpec),
+    Sql(Box<ReadSpec>),
+    Stream(StreamSpec),
+}
+
+pub(crate) struct TapSpec {
+    pub schema: Option<String>,
+    /// Empty for all of them.
+    pub tables: Vec<TapTable>,
+    /// Followed in the tables that have it.
+    pub cursor: Option<Located<String>>,
+    pub tuning: Tuning,
+}
+
+pub(crate) struct TapTable {
+    pub name: Located<String>,
+    pub read_query: Option<Located<String>>,
+    pub limit: Option<u64>,
+}
+
+/// The options that taps and SQL sources share.
+#[derive(Clone, Copy)]
+pub(crate) struct Tuning {
+    pub fetch_size: usize,
+    /// `None` leaves it to the row count.
+    pub ranges: Option<u32>,
+    pub preserve_nulls: bool,
+    pub fail_if_empty: bool,
+}
+
+/// How to read one relation. A tap makes one of these for each table.
+#[derive(Clone)]
+pub(crate) struct ReadSpec {
+    /// With `query`, it only lends its primary key.
+    pub table: Option<Located<TableName>>,
+    pub query: Option<Located<String>>,
+    pub limit: Option<u64>,
+    pub primary_key: Option<Located<Vec<String>>>,
+    pub whitelist: Option<Located<Vec<String>>>,
+    pub blacklist: Option<Located<Vec<String>>>,
+    pub since: Option<SinceSpec>,
+    pub rescan_run_count: Option<u64>,
+    pub tuning: Tuning,
+}
+
+#[derive(Clone)]
+pub(crate) struct SinceSpec {
+    pub column: Located<String>,
+    /// A relation without the column is read in full, instead of being an error.
+    pub optional: bool,
+    pub query: Option<Located<String>>,
+    pub chronological: bool,
+    pub chronological_full: bool,
+    pub comparable: bool,
+    pub initial: Option<Literal>,
+    pub lookback: f64,
+}
+
+pub(crate) struct StreamSpec {
+    /// Tells the stream from the receiver's others.
+    pub label: String,
+    pub asset: String,
+    pub query: Located<String>,
+    pub fields: Vec<StateField>,
+    /// The identities of all the receiver's connections.
+    pub connections: Vec<String>,
+}
+
+pub(crate) struct StateField {
+    pub column: Located<String>,
+    pub data_type: DataType,
+    pub initial: OwnedValue,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum DataType {
+    Integer,
+    Float,
+    String,
+    Timestamp,
+}
+
+pub(crate) struct SinkSpec {
+    pub place: String,
+    pub system: String,
+    /// Of the table or dataset. `None` leaves it to the source.
+    pub name: Option<String>,
+    pub kind: SinkKind,
+}
+
+pub(crate) enum SinkKind {
+    Table(TableSinkSpec),
+    Dataset,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct TableSinkSpec {
+    pub schema: Option<String>,
+    pub load: Option<Load>,
+    pub add_columns: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Load {
+    Append,
+    Truncate,
+    Drop,
+    Update,
+    Merge,
+}
+
+impl Pipe {
+    /// The table or dataset that it writes, unless that depends on a scan.
+    pub fn sink_name(&self) -> Option<&str> {
+        let by_source = match (&self.source, &self.sink.kind) {
+            (Source::Tap(_), _) => None,
+            (Source::Sql(read), SinkKind::Table(_)) => {
+                Some(read.table.as_ref().map_or(&self.name, |t| &t.value.name))
+            }
+            _ => Some(&self.name),
+        };
+        self.sink.name.as_ref().or(by_source).map(String::as_str)
+    }
+}

@@ -1,0 +1,163 @@
+//! The job that copies one database into the store.
+
+use super::document::{Content, Document, Node};
+use super::pipe::{MOST_FETCH_SIZE, MOST_RANGES, TAP_FETCH_SIZE};
+use super::spec::{
+    Pipe, STORE, SinkKind, SinkSpec, Source, TableSinkSpec, TapSpec, TapTable, Tuning,
+};
+use super::{Fields, Job, Located, system};
+use crate::driver::{Address, Use};
+use crate::error::{Error, Result};
+
+/// The pipe's name in `status` and `reset`, and its place in errors.
+const NAME: &str = "sync";
+
+/// What [`Job::sync`] copies, and how.
+#[derive(Clone, Debug, Default)]
+pub struct SyncOptions {
+    tables: Vec<String>,
+    cursor: Option<String>,
+    ranges: Option<u32>,
+    fetch_size: Option<usize>,
+}
+
+impl SyncOptions {
+    /// Copies this table or view. Without any, all tables are copied.
+    pub fn table(mut self, name: impl Into<String>) -> Self {
+        self.tables.push(name.into());
+        self
+    }
+
+    /// After the first copy, reads only the rows in which this column has reached its last value.
+    pub fn cursor(self, column: impl Into<String>) -> Self {
+        Self {
+            cursor: Some(column.into()),
+            ..self
+        }
+    }
+
+    /// Cuts each table with an integer key into this many ranges, to be read in parallel.
+    pub fn ranges(self, count: u32) -> Self {
+        Self {
+            ranges: Some(count),
+            ..self
+        }
+    }
+
+    /// Reads and commits this many rows at a time.
+    pub fn fetch_size(self, rows: usize) -> Self {
+        Self {
+            fetch_size: Some(rows),
+            ..self
+        }
+    }
+}
+
+impl Job {
+    /// A job whose one pipe, named `sync`, copies a SQLite file or the database at a URL.
+    pub fn sync(source: &str, options: SyncOptions) -> Result<Self> {
+        let tuning = Tuning {
+            fetch_size: options.fetch_size.unwrap_or(TAP_FETCH_SIZE),
+            ranges: options.ranges,
+            preserve_nulls: false,
+            fail_if_empty: false,
+        };
+        if !(1..=MOST_FETCH_SIZE).contains(&tuning.fetch_size) {
+            return Err(Error::config(format!(
+                "the fetch size has to be from 1 to {MOST_FETCH_SIZE}"
+            )));
+        }
+        if !(1..=MOST_RANGES).contains(&tuning.ranges.unwrap_or(1)) {
+            return Err(Error::config(format!(
+                "the number of ranges has to be from 1 to {MOST_RANGES}"
+            )));
+        }
+        let located = |value| Located {
+            value,
+            place: NAME.to_owned(),
+        };
+        let mut tables = options.tables;
+        tables.dedup();
+        let tables = tables.into_iter().map(|name| TapTable {
+            name: located(name),
+            read_query: None,
+            limit: None,
+        });
+        let document = connection(source)?;
+        let system = system::read(
+            "source".to_owned(),
+            &Fields::root(&document)?.about(NAME.to_owned()),
+            Use::Source,
+        )?;
+        let pipe = Pipe {
+            name: NAME.to_owned(),
+            place: NAME.to_owned(),
+            poll_interval: None,
+            system: system.name.clone(),
+            source: Source::Tap(TapSpec {
+                schema: None,
+                tables: tables.collect(),
+                cursor: options.cursor.map(located),
+                tuning,
+            }),
+            sink: SinkSpec {
+                place: NAME.to_owned(),
+                system: STORE.to_owned(),
+                name: None,
+                kind: SinkKind::Table(TableSinkSpec {
+                    add_columns: true,
+                    ..TableSinkSpec::default()
+                }),
+            },
+        };
+        Ok(Self {
+            store: None,
+            log: None,
+            waits_for_databases: false,
+            systems: vec![system],
+            pipes: vec![pipe],
+        })
+    }
+}
+
+/// The source as a job file would give it. A file goes by its real path, from wherever it is named.
+fn connection(source: &str) -> Result<Document> {
+    let file = match Address::scheme_of(source).as_deref() {
+        // Whatever else has an account in it is a mistyped URL, which must not be echoed as a path.
+        None if (source.contains("://")
+            || (source.contains(':') && source.contains('@'))
+            || source.contains("password="))
+            && !std::path::Path::new(source).exists() =>
+        {
+            None
+        }
+        None => Some(source.to_owned()),
+        Some("sqlite") => Some(Address::parse(source)?)
+            .filter(|address| address.options.is_empty())
+            .and_then(|a| a.database),
+        Some(_) => None,
+    };
+    let (key, text) = match file {
+        Some(path) => (
+            "path",
+            std::fs::canonicalize(&path).map_or(path, |real| real.display().to_string()),
+        ),
+        None => ("database_url", source.to_owned()),
+    };
+    let value = Node {
+        line: 1,
+        content: Content::Scalar {
+            text: text.into(),
+            quoted: true,
+        },
+    };
+    let root = Node {
+        line: 1,
+        content: Content::Map(vec![(key.into(), value)]),
+    };
+    Ok(Document {
+        name: String::new(),
+        directory: std::path::PathBuf::new(),
+        root,
+    })
+}

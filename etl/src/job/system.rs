@@ -1,0 +1,156 @@
+//! Reads a connection's keys, and hands them to the driver that they are for.
+
+use std::time::Duration;
+
+use super::Fields;
+use crate::driver::{Address, DATABASES, Database, SystemSpec, Use};
+use crate::error::{Error, Result};
+
+const COMMON_KEYS: &[&str] = &[
+    "database_url",
+    "database_type",
+    "host",
+    "port",
+    "username",
+    "password",
+    "database_name",
+    "ssl",
+    "max_concurrent_connections",
+    "max_connection_wait",
+    "records_per_file",
+];
+
+fn database_named(name: &str) -> Result<&'static Database> {
+    DATABASES
+        .iter()
+        .find(|database| database.names.contains(&name))
+        .ok_or_else(|| {
+            let built = DATABASES
+                .iter()
+                .filter(|database| database.configure.is_ok());
+            Error::config(format!("unknown database type {name:?}"))
+                .suggest(name, built.map(|database| database.names[0]))
+        })
+}
+
+pub(super) fn read(name: String, fields: &Fields<'_>, used: Use) -> Result<SystemSpec> {
+    let keys_of = |databases: &mut dyn Iterator<Item = &Database>| -> Vec<&str> {
+        databases
+            .flat_map(|database| database.keys)
+            .chain(COMMON_KEYS)
+            .copied()
+            .collect()
+    };
+    fields.allow(&keys_of(&mut DATABASES.iter()))?;
+    let url = fields.text("database_url")?;
+    let declared = fields
+        .text("database_type")?
+        .map(|name| name.trim().to_ascii_lowercase());
+    let declared = declared
+        .map(|name| database_named(name.split('+').next().unwrap_or_default()))
+        .transpose();
+    let declared = declared.map_err(|error| error.within(fields.place_at("database_type")))?;
+    let in_url = |error: Error| error.within(fields.place_at("database_url"));
+    let database = match (url.as_deref().map(str::trim), declared) {
+        (Some(url), declared) => {
+            let scheme =
+                Address::scheme_of(url).map_or_else(|| Address::parse(url).map(|a| a.scheme), Ok);
+            let database = scheme
+                .and_then(|scheme| database_named(&scheme))
+                .map_err(in_url)?;
+            if declared.is_some_and(|declared| declared.names != database.names) {
+                return Err(fields.error_at(
+                    "database_type",
+                    "\"database_type\" contradicts \"database_url\"",
+                ));
+            }
+            database
+        }
+        (None, Some(database)) => database,
+        (None, None) if fields.has("path") => database_named("sqlite")?,
+        (None, None) => {
+            return Err(fields.error(
+                "a connection needs \"database_url\", \"database_type\" or a SQLite \"path\"",
+            ));
+        }
+    };
+    let make = database.names[0];
+    let configure = database
+        .configure
+        .map_err(|why| fields.error(format!("cannot connect to {make}: {why}")))?;
+    let own = keys_of(&mut std::iter::once(database));
+    if let Some(key) = fields
+        .keys()
+        .find(|key| !own.contains(key) && fields.has(key))
+    {
+        return Err(fields.error_at(
+            key,
+            format!("the key {key:?} is for another database, not {make}"),
+        ));
+    }
+
+    let mut address = url
+        .map(|url| Address::parse(url.trim()))
+        .transpose()
+        .map_err(in_url)?
+        .unwrap_or_default();
+    complete(fields, "host", &mut address.host, fields.name("host")?)?;
+    complete(
+        fields,
+        "port",
+        &mut address.port,
+        fields.integer("port", 1..=u16::MAX)?,
+    )?;
+    complete(
+        fields,
+        "username",
+        &mut address.username,
+        fields.text("username")?,
+    )?;
+    complete(
+        fields,
+        "password",
+        &mut address.password,
+        fields.text("password")?,
+    )?;
+    complete(
+        fields,
+        "database_name",
+        &mut address.database,
+        fields.name("database_name")?,
+    )?;
+    address.ssl = fields.flag("ssl")?.unwrap_or(false);
+    let driver = configure(address, fields, used)?;
+
+    let connections = fields
+        .integer("max_concurrent_connections", 1..=1000)?
+        .unwrap_or(10);
+    Ok(SystemSpec {
+        name,
+        connections: driver
+            .most_connections()
+            .unwrap_or(u32::MAX)
+            .min(connections),
+        wait: fields
+            .seconds("max_connection_wait")?
+            .unwrap_or(Duration::from_secs(300)),
+        driver,
+    })
+}
+
+/// A key may add to the URL, but not overrule it.
+fn complete<T: PartialEq>(
+    fields: &Fields<'_>,
+    key: &str,
+    part: &mut Option<T>,
+    value: Option<T>,
+) -> Result<()> {
+    if part.is_some() && value.is_some() && *part != value {
+        return Err(fields.error_at(
+            key,
+            format!("{key:?} contradicts \"database_url\"; keep one"),
+        ));
+    }
+    *part = value.or(part.take());
+    Ok(())
+}

@@ -1,0 +1,170 @@
+//! Where batches go. The engine owns the transactions and the cursor; a sink only writes in them.
+
+mod dataset;
+mod json;
+mod seen;
+mod table;
+
+pub use dataset::{Entities, Entity, entities};
+
+use crate::batch::Batch;
+use crate::driver::{Dialect, Transaction};
+use crate::engine::Counts;
+use crate::engine::cursor::Cursor;
+use crate::error::Result;
+use crate::job::spec::SinkKind;
+use crate::schema::{Column, Table};
+
+/// What a source's batches look like.
+pub(crate) struct Shape {
+    pub columns: Vec<Column>,
+    /// The places of the columns that the job wants. Others are read only for their keys or order.
+    pub kept: Vec<usize>,
+    pub key: Vec<usize>,
+    /// A column of the key is on the blacklist.
+    pub key_withheld: bool,
+    /// The place of a SQLite rowid that no column stands for.
+    pub rowid: Option<usize>,
+    /// The make of database that declared the columns.
+    pub dialect: &'static str,
+    pub table: Option<Table>,
+    /// The batches have all of `table`'s columns, and its key.
+    pub whole: bool,
+    /// Later runs read only the rows that have changed.
+    pub follows: bool,
+    pub preserve_nulls: bool,
+}
+
+impl Shape {
+    /// The rows of a query, without a key.
+    pub fn plain(columns: Vec<Column>, dialect: &'static str) -> Self {
+        Self {
+            kept: (0..columns.len()).collect(),
+            columns,
+            key: Vec::new(),
+            key_withheld: false,
+            rowid: None,
+            dialect,
+            table: None,
+            whole: false,
+            follows: false,
+            preserve_nulls: false,
+        }
+    }
+
+    /// Names a row for an error, by the columns at `places` or else by its first.
+    pub fn name_row(&self, places: &[usize], batch: &Batch, row: usize) -> String {
+        let places = if places.is_empty() {
+            &self.kept[..1]
+        } else {
+            places
+        };
+        let values = places
+            .iter()
+            .map(|&place| format!("{} = {}", self.columns[place].name, batch.get(row, place)));
+        format!("row with {}", values.collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// What the engine has to know of a sink to deliver each row once.
+#[derive(Clone, Copy)]
+pub(crate) struct Traits {
+    /// Writing a row again does no harm.
+    pub merges: bool,
+    /// A full run begins by emptying it.
+    pub clears: bool,
+    /// Every run has to be a full one.
+    pub always_full: bool,
+}
+
+pub(crate) trait Sink {
+    /// Finds what would make a run fail, and writes nothing. There is no `tx` if there is no database yet.
+    fn check(&self, dialect: &dyn Dialect, tx: Option<&mut dyn Transaction>) -> Result<()>;
+
+    /// Makes whatever it writes to. DDL may commit by itself, so the cursor is saved before any.
+    fn prepare(&mut self, tx: &mut dyn Transaction, cursor: &mut Cursor) -> Result<()>;
+
+    /// Known once it is prepared.
+    fn traits(&self) -> Traits;
+
+    /// Writes a batch. `only_new` promises that none of its keys has been written before.
+    fn write(&mut self, tx: &mut dyn Transaction, batch: &Batch, only_new: bool) -> Result<Counts>;
+
+    /// Called first in each transaction.
+    fn begin(&mut self, _tx: &mut dyn Transaction) -> Result<()> {
+        Ok(())
+    }
+
+    /// Called in a full run's first transaction. True if the run is to end with a [`Sink::sweep`],
+    /// in which case tracking has been started.
+    fn start_full_run(&mut self, _tx: &mut dyn Transaction) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Starts an empty list of the keys that have been seen, which lasts as long as the session.
+    fn start_tracking(&mut self, _tx: &mut dyn Transaction) -> Result<()> {
+        Ok(())
+    }
+
+    /// The places in a batch that [`Sink::see`] looks at.
+    fn key_places(&self) -> Vec<usize> {
+        Vec::new()
+    }
+
+    fn see(&mut self, _tx: &mut dyn Transaction, _batch: &Batch) -> Result<()> {
+        Ok(())
+    }
+
+    /// Deletes the pipe's rows that have not been seen, and counts them.
+    fn sweep(&mut self, _tx: &mut dyn Transaction) -> Result<u64> {
+        Ok(0)
+    }
+
+    /// Whether preparing for a new run already loses the rows.
+    fn discards_on_prepare(&self) -> bool {
+        false
+    }
+
+    /// Empties or drops it ahead of its run, if it has a foreign key.
+    fn discard_if_child(&mut self, _tx: &mut dyn Transaction, _cursor: &mut Cursor) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// `shared` says that another pipe writes it too, and `copied` names the triggers that must not fire.
+pub(crate) fn open<'a>(
+    kind: &SinkKind,
+    name: &str,
+    shape: &'a Shape,
+    shared: bool,
+    copied: &[String],
+) -> Box<dyn Sink + 'a> {
+    match kind {
+        SinkKind::Table(spec) => Box::new(table::TableSink::new(
+            spec.clone(),
+            name,
+            shape,
+            shared,
+            copied,
+        )),
+        SinkKind::Dataset => Box::new(dataset::DatasetSink::new(name, shape)),
+    }
+}
+
+/// Part of a cursor's identity, and so a stored format.
+pub(crate) fn label(kind: &SinkKind) -> &'static str {
+    match kind {
+        SinkKind::Table(_) => "table",
+        SinkKind::Dataset => "dataset",
+    }
+}
+
+/// The rows that have a value in each of the `key` places, and their places in `batch`; `None` if all do.
+fn with_keys(batch: &Batch, key: &[usize]) -> Option<(Batch, Vec<usize>)> {
+    let keyed = |row: &usize| key.iter().all(|&place| !batch.get(*row, place).is_null());
+    if (0..batch.len()).all(|row| keyed(&row)) {
+        return None;
+    }
+    let rows: Vec<usize> = (0..batch.len()).filter(keyed).collect();
+    Some((batch.select(rows.iter().copied()), rows))
+}

@@ -1,0 +1,585 @@
+//! A table as a sink: creating it, matching its columns, and the five ways to load it.
+
+use super::{Shape, Sink, Traits, seen, with_keys};
+use crate::batch::Batch;
+use crate::binder::{self, Statement, Token};
+use crate::driver::{Dialect, Target, Transaction, WriteMode};
+use crate::engine::Counts;
+use crate::engine::cursor::Cursor;
+use crate::engine::state::Ownership;
+use crate::error::{Error, Result};
+use crate::job::spec::{Load, TableSinkSpec};
+use crate::schema::{self, Column, OWN_PREFIX, Table, TableName, Type};
+use crate::time;
+use crate::value::{Digits, Kind, Value};
+
+pub(super) struct TableSink<'a> {
+    spec: TableSinkSpec,
+    name: TableName,
+    shape: &'a Shape,
+    shared: bool,
+    copied_triggers: Vec<String>,
+    prepared: Option<Prepared>,
+}
+
+struct Prepared {
+    target: Target,
+    traits: Traits,
+    /// In a table that has other rows too, the keys that this pipe has written.
+    ledger: Option<Target>,
+    /// Whether keys that differ in the source also do here, where they are the whole key.
+    keyed_as_source: bool,
+}
+
+impl<'a> TableSink<'a> {
+    pub fn new(
+        spec: TableSinkSpec,
+        name: &str,
+        shape: &'a Shape,
+        shared: bool,
+        copied: &[String],
+    ) -> Self {
+        let name = TableName {
+            schema: spec.schema.clone(),
+            name: name.to_owned(),
+        };
+        Self {
+            spec,
+            name,
+            shape,
+            shared,
+            copied_triggers: copied.to_vec(),
+            prepared: None,
+        }
+    }
+
+    fn prepared(&self) -> &Prepared {
+        self.prepared
+            .as_ref()
+            .expect("a sink is prepared before it is used")
+    }
+
+    /// The source's key, if a new table is to have it. A history of changes has each key many times.
+    fn key(&self) -> &[usize] {
+        let history = self.shape.follows && self.spec.load == Some(Load::Append);
+        if self.shape.key_withheld || history {
+            &[]
+        } else {
+            &self.shape.key
+        }
+    }
+
+    /// The places of the columns on offer. A whitelist need not name the key.
+    fn offered(&self) -> impl Iterator<Item = usize> {
+        (0..self.shape.columns.len())
+            .filter(|place| self.shape.kept.contains(place) || self.key().contains(place))
+    }
+
+    /// The source's own `CREATE TABLE`, under the sink's name.
+    fn own_ddl(&self, dialect: &dyn Dialect) -> Option<String> {
+        let suits = self.shape.whole
+            && dialect.name() == self.shape.dialect
+            && self.key() == self.shape.key;
+        let table = self.shape.table.as_ref().filter(|_| suits)?;
+        let ddl = table.ddl.as_ref()?;
+        if table.name.name == self.name.name {
+            return Some(ddl.clone());
+        }
+        let body = binder::tokens(ddl, dialect.syntax())
+            .skip_while(|token| *token != (Token::Symbol, "("));
+        Some(format!(
+            "CREATE TABLE {} {}",
+            dialect.table(&self.name),
+            body.map(|(_, text)| text).collect::<String>()
+        ))
+    }
+
+    fn create(&self, tx: &mut dyn Transaction) -> Result<()> {
+        let dialect = tx.dialect();
+        let sql = self.own_ddl(dialect).unwrap_or_else(|| {
+            let columns: Vec<Column> = self
+                .offered()
+                .map(|place| self.shape.columns[place].clone())
+                .collect();
+            let key: Vec<String> = self
+                .key()
+                .iter()
+                .map(|&place| self.shape.columns[place].name.clone())
+                .collect();
+            dialect.create_table(
+                &self.name,
+                &columns,
+                &key,
+                dialect.name() == self.shape.dialect,
+            )
+        });
+        tx.execute(&Statement::plain(sql)).map(drop)
+    }
+
+    /// Each column on offer, with the table's column that takes it, if there is one.
+    fn matched<'t>(
+        &self,
+        dialect: &dyn Dialect,
+        table: &'t Table,
+    ) -> Vec<(usize, Option<&'t Column>)> {
+        let find = |place: usize| {
+            let name = &self.shape.columns[place].name;
+            let same = table
+                .columns
+                .iter()
+                .find(|column| dialect.fold(&column.name) == dialect.fold(name));
+            // Another case will do, unless that column is another's by its exact name.
+            let is_free = |column: &&Column| {
+                !self
+                    .offered()
+                    .any(|other| self.shape.columns[other].name == column.name)
+            };
+            (
+                place,
+                same.or(schema::position(&table.columns, name)
+                    .map(|i| &table.columns[i])
+                    .filter(is_free)),
+            )
+        };
+        self.offered().map(find).collect()
+    }
+
+    fn target(
+        &self,
+        dialect: &dyn Dialect,
+        table: &Table,
+        ownership: Ownership,
+    ) -> Result<(Target, Traits)> {
+        let writable = |(place, column): (usize, Option<&Column>)| {
+            Some((column.filter(|c| !c.generated)?.clone(), place))
+        };
+        let mut columns: Vec<(Column, usize)> = self
+            .matched(dialect, table)
+            .into_iter()
+            .filter_map(writable)
+            .collect();
+        if columns.is_empty() {
+            return Err(Error::config("it has none of the source's columns")
+                .hint("set \"add_columns: true\", or name another table"));
+        }
+        let place_of = |name: &String| columns.iter().position(|(column, _)| column.name == *name);
+        let mut key = table
+            .primary_key
+            .iter()
+            .map(place_of)
+            .collect::<Option<Vec<_>>>()
+            .unwrap_or_default();
+        // A copy keeps its rowids, which full-text indexes refer to, and which are a key where there
+        // is no other. But VACUUM may renumber them, and only a full pass can follow that.
+        let is_copy = ownership == Ownership::Copy && self.shape.whole;
+        if let Some((place, name)) = self.shape.rowid.zip(table.rowid.as_ref())
+            && is_copy
+            && self.spec.load.is_none()
+            && (key.is_empty() || !self.shape.follows)
+        {
+            key = vec![columns.len()];
+            columns.push((
+                Column {
+                    name: name.clone(),
+                    ..self.shape.columns[place].clone()
+                },
+                place,
+            ));
+        }
+        let mode = match (self.spec.load, key.is_empty()) {
+            (Some(Load::Update | Load::Merge), true) => {
+                return Err(Error::config("\"update\" and \"merge\" need a primary key, all of whose columns the source gives")
+                    .hint("give the table one, or use load: append"));
+            }
+            (Some(Load::Update), _) => WriteMode::Update,
+            (Some(Load::Merge) | None, false) => WriteMode::Merge,
+            _ => WriteMode::Insert,
+        };
+        let always_full = matches!(self.spec.load, Some(Load::Truncate | Load::Drop));
+        // Without a key, the only way to bring a table up to date is to fill it anew.
+        let refills = self.spec.load.is_none() && key.is_empty() && ownership != Ownership::Shared;
+        let traits = Traits {
+            merges: mode != WriteMode::Insert,
+            clears: always_full || refills,
+            always_full,
+        };
+        Ok((
+            Target {
+                table: self.name.clone(),
+                columns,
+                key,
+                mode,
+                mirror: is_copy && mode == WriteMode::Merge,
+            },
+            traits,
+        ))
+    }
+
+    fn drop_table(&self, tx: &mut dyn Transaction) -> Result<()> {
+        tx.run(
+            &format!("DROP TABLE {}", tx.dialect().table(&self.name)),
+            &[],
+        )
+        .map(drop)
+    }
+
+    fn clear(&self, tx: &mut dyn Transaction) -> Result<()> {
+        let table = tx.dialect().table(&self.name);
+        if let Some(sql) = tx.dialect().delete_leaves(&table) {
+            while tx.run(&sql, &[])? > 0 {}
+        }
+        // Not TRUNCATE, which MySQL cannot roll back.
+        tx.run(&format!("DELETE FROM {table}"), &[]).map(drop)
+    }
+
+    /// Creates, recreates or widens the table.
+    fn provide(&self, tx: &mut dyn Transaction, cursor: &mut Cursor) -> Result<Table> {
+        let dialect = tx.dialect();
+        let existing = tx.table(&self.name)?;
+        let recreates = self.discards_on_prepare() && cursor.state.run.is_none();
+        match &existing {
+            Some(table) if !recreates => {
+                if cursor.state.ownership.is_none() || table.shadow {
+                    cursor.state.ownership = Some(match table.shadow && self.shape.whole {
+                        true => Ownership::Copy,
+                        false if tx.is_empty(&dialect.table(&self.name))? => Ownership::Sole,
+                        false => Ownership::Shared,
+                    });
+                }
+                let missing = self
+                    .matched(dialect, table)
+                    .into_iter()
+                    .filter(|(_, column)| column.is_none());
+                let missing: Vec<usize> = missing
+                    .map(|(place, _)| place)
+                    .filter(|_| self.spec.add_columns)
+                    .collect();
+                if missing.is_empty() {
+                    return Ok(table.clone());
+                }
+                if self
+                    .target(
+                        dialect,
+                        table,
+                        cursor.state.ownership.unwrap_or(Ownership::Shared),
+                    )
+                    .is_ok_and(|(_, t)| t.merges)
+                {
+                    // The rows that it already has get their new values too.
+                    cursor.state.read_again();
+                }
+                cursor.save(tx)?;
+                for place in missing {
+                    let column = dialect.definition(
+                        &self.shape.columns[place],
+                        false,
+                        dialect.name() == self.shape.dialect,
+                    );
+                    tx.run(
+                        &format!(
+                            "ALTER TABLE {} ADD COLUMN {column}",
+                            dialect.table(&self.name)
+                        ),
+                        &[],
+                    )?;
+                }
+            }
+            _ => {
+                tx.lock_across_ddl(&cursor.id)?;
+                cursor.state.read_again();
+                cursor.state.ownership = Some(if self.own_ddl(dialect).is_some() {
+                    Ownership::Copy
+                } else {
+                    Ownership::Sole
+                });
+                cursor.save(tx)?;
+                existing.map(|_| self.drop_table(tx)).transpose()?;
+                self.create(tx)?;
+            }
+        }
+        tx.table(&self.name)?
+            .ok_or_else(|| Error::failed("the table is gone again after it was created"))
+    }
+
+    fn provide_ledger(
+        &self,
+        tx: &mut dyn Transaction,
+        cursor: &Cursor,
+        target: &Target,
+    ) -> Result<Target> {
+        let name = TableName {
+            schema: self.name.schema.clone(),
+            name: format!("{OWN_PREFIX}keys_{}", cursor.id),
+        };
+        let ledger = seen::keys_of(target, name, WriteMode::Merge);
+        if tx.table(&ledger.table)?.is_none() {
+            // In the very same database, every declared type is known.
+            let columns: Vec<_> = ledger
+                .columns
+                .iter()
+                .map(|(c, _)| Column {
+                    portable: true,
+                    ..c.clone()
+                })
+                .collect();
+            let key: Vec<_> = columns.iter().map(|column| column.name.clone()).collect();
+            tx.execute(&Statement::plain(tx.dialect().create_table(
+                &ledger.table,
+                &columns,
+                &key,
+                true,
+            )))?;
+        }
+        Ok(ledger)
+    }
+}
+
+/// Servers round what has more decimals than a column keeps, and say nothing.
+fn refuse_rounding(target: &Target, batch: &Batch) -> Result<()> {
+    for (column, place) in &target.columns {
+        let kept = match column.ty {
+            Type::Decimal(Some((_, scale))) => usize::from(scale),
+            Type::Timestamp { digits, .. } => usize::from(digits),
+            Type::Int | Type::Date => 0,
+            _ => continue,
+        };
+        for row in 0..batch.len() {
+            let value = batch.get(row, *place);
+            let needed = match (value, column.ty) {
+                (Value::Bytes(Kind::Text | Kind::Timestamp, text), Type::Timestamp { .. }) => {
+                    time::fraction_digits(text)
+                }
+                (Value::Bytes(_, text), Type::Date) => usize::from(time::has_time_of_day(text)),
+                (Value::Float(_) | Value::Bytes(Kind::Text | Kind::Decimal, _), _) => {
+                    Digits::parse(value.to_text().as_bytes())
+                        .map_or(0, |digits| digits.fraction.len())
+                }
+                _ => 0,
+            };
+            if needed > kept {
+                return Err(Error::value(
+                    row,
+                    &column.name,
+                    format!("its type {} would round {value}", column.declared),
+                ));
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Sink for TableSink<'_> {
+    fn check(&self, dialect: &dyn Dialect, tx: Option<&mut dyn Transaction>) -> Result<()> {
+        if self.name.name.to_ascii_lowercase().starts_with(OWN_PREFIX) {
+            return Err(Error::config(format!(
+                "names that start with {OWN_PREFIX} are Pagewake's own"
+            )));
+        }
+        if dialect.name() == "sqlite"
+            && self
+                .name
+                .schema
+                .as_ref()
+                .is_some_and(|schema| schema != "main")
+        {
+            return Err(Error::config("a SQLite sink has no \"schema\""));
+        }
+        let mut names = std::collections::HashMap::new();
+        for name in self.offered().map(|place| &self.shape.columns[place].name) {
+            if let Some(other) = names.insert(dialect.fold(name), name) {
+                return Err(Error::config(format!(
+                    "the columns {other:?} and {name:?} are one name to {}",
+                    dialect.name()
+                ))
+                .hint("leave one out with \"blacklist\", or rename it with AS in a query"));
+            }
+        }
+        let Some(tx) = tx else { return Ok(()) };
+        match tx
+            .table(&self.name)?
+            .filter(|_| !self.discards_on_prepare())
+        {
+            Some(table) if !table.transactional => Err(Error::config(
+                "its storage engine cannot roll back, so a crash could apply rows twice",
+            )
+            .hint("use InnoDB")),
+            Some(_) if self.spec.add_columns => Ok(()),
+            Some(table) => self.target(dialect, &table, Ownership::Shared).map(drop),
+            None if self.spec.load == Some(Load::Update) => {
+                let known: Vec<_> = tx
+                    .tables(self.name.schema.as_deref())?
+                    .into_iter()
+                    .map(|table| table.name)
+                    .collect();
+                let known = known
+                    .iter()
+                    .map(String::as_str)
+                    .filter(|name| !name.starts_with(OWN_PREFIX));
+                Err(
+                    Error::config("\"update\" changes rows that exist, and the table does not")
+                        .suggest(&self.name.name, known)
+                        .missing_table(true),
+                )
+            }
+            None if self.spec.load == Some(Load::Merge) && self.key().is_empty() => Err(
+                Error::config("\"merge\" needs a primary key, and the source has none")
+                    .hint("name one with \"primary_key\" in a sql source, or use load: append"),
+            ),
+            None => Ok(()),
+        }
+    }
+
+    fn prepare(&mut self, tx: &mut dyn Transaction, cursor: &mut Cursor) -> Result<()> {
+        self.check(tx.dialect(), Some(tx))?;
+        let table = self.provide(tx, cursor)?;
+        let ownership = cursor
+            .state
+            .ownership
+            .filter(|_| !self.shared)
+            .unwrap_or(Ownership::Shared);
+        cursor.state.ownership = Some(ownership);
+        let (target, traits) = self.target(tx.dialect(), &table, ownership)?;
+        let keeps_ledger = ownership == Ownership::Shared && target.mode == WriteMode::Merge;
+        let ledger = keeps_ledger
+            .then(|| self.provide_ledger(tx, cursor, &target))
+            .transpose()?;
+        let key: Vec<usize> = target.key.iter().map(|&i| target.columns[i].1).collect();
+        let keyed_as_source = target.mirror
+            || (ownership != Ownership::Shared
+                && key == self.shape.key
+                && self.shape.rowid.is_none());
+        self.prepared = Some(Prepared {
+            target,
+            traits,
+            ledger,
+            keyed_as_source,
+        });
+        Ok(())
+    }
+
+    fn traits(&self) -> Traits {
+        self.prepared().traits
+    }
+
+    fn begin(&mut self, tx: &mut dyn Transaction) -> Result<()> {
+        if self.copied_triggers.is_empty() {
+            return Ok(());
+        }
+        tx.suspend_triggers(&self.name.name, &self.copied_triggers)
+    }
+
+    fn start_full_run(&mut self, tx: &mut dyn Transaction) -> Result<bool> {
+        if self.traits().clears {
+            self.clear(tx)?;
+        }
+        let sweeps = self.prepared().target.mode == WriteMode::Merge
+            && !tx.is_empty(&tx.dialect().table(&self.name))?;
+        if sweeps {
+            self.start_tracking(tx)?;
+        }
+        Ok(sweeps)
+    }
+
+    fn write(&mut self, tx: &mut dyn Transaction, batch: &Batch, only_new: bool) -> Result<Counts> {
+        let Prepared {
+            target,
+            ledger,
+            keyed_as_source,
+            ..
+        } = self.prepared();
+        let keyed = (target.mode != WriteMode::Insert)
+            .then(|| with_keys(batch, &self.key_places()))
+            .flatten();
+        let rows = keyed.as_ref().map_or(batch, |(rows, _)| rows);
+        let mut counts = Counts {
+            skipped: (batch.len() - rows.len()) as u64,
+            ..Counts::default()
+        };
+        let mut write = || {
+            if tx.dialect().name() != "sqlite" {
+                refuse_rounding(target, rows)?;
+            }
+            ledger
+                .iter()
+                .try_for_each(|ledger| tx.write(ledger, rows).map(drop))?;
+            if only_new && *keyed_as_source && target.mode == WriteMode::Merge {
+                return tx.write(
+                    &Target {
+                        mode: WriteMode::Insert,
+                        ..target.clone()
+                    },
+                    rows,
+                );
+            }
+            tx.write(target, rows)
+        };
+        if !rows.is_empty() {
+            counts.written = write().map_err(|error| match error.row().zip(keyed.as_ref()) {
+                Some((row, (_, places))) => error.at_row(places[row]),
+                None => error,
+            })?;
+        }
+        Ok(counts)
+    }
+
+    fn start_tracking(&mut self, tx: &mut dyn Transaction) -> Result<()> {
+        seen::start(tx, &self.prepared().target)
+    }
+
+    fn key_places(&self) -> Vec<usize> {
+        let target = &self.prepared().target;
+        target.key.iter().map(|&i| target.columns[i].1).collect()
+    }
+
+    fn see(&mut self, tx: &mut dyn Transaction, batch: &Batch) -> Result<()> {
+        let keyed = with_keys(batch, &self.key_places());
+        seen::add(
+            tx,
+            &self.prepared().target,
+            keyed.as_ref().map_or(batch, |(rows, _)| rows),
+        )
+    }
+
+    fn sweep(&mut self, tx: &mut dyn Transaction) -> Result<u64> {
+        let (dialect, Prepared { target, ledger, .. }) = (tx.dialect(), self.prepared());
+        let (table, ledger) = (
+            dialect.table(&self.name),
+            ledger.as_ref().map(|ledger| dialect.table(&ledger.table)),
+        );
+        let mut condition = seen::unseen(tx, target, &table)?;
+        if let Some(ledger) = &ledger {
+            condition += &format!(
+                " AND {}",
+                dialect.key_in(&table, ledger, &target.key_names(dialect), true)
+            );
+        }
+        let deleted = tx.run(&format!("DELETE FROM {table} WHERE {condition}"), &[])?;
+        if let Some(ledger) = &ledger {
+            let unseen = seen::unseen(tx, target, ledger)?;
+            tx.run(&format!("DELETE FROM {ledger} WHERE {unseen}"), &[])?;
+        }
+        seen::finish(tx)?;
+        Ok(deleted)
+    }
+
+    fn discards_on_prepare(&self) -> bool {
+        self.spec.load == Some(Load::Drop)
+    }
+
+    fn discard_if_child(&mut self, tx: &mut dyn Transaction, cursor: &mut Cursor) -> Result<()> {
+        if tx
+            .table(&self.name)?
+            .is_none_or(|table| table.parents.is_empty())
+        {
+            return Ok(());
+        }
+        tx.lock_across_ddl(&cursor.id)?;
+        cursor.save(tx)?;
+        self.begin(tx)?;
+        if self.discards_on_prepare() {
+            self.drop_table(tx)
+        } else {
+            self.clear(tx)
+        }
+    }
+}

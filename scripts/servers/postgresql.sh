@@ -1,0 +1,2 @@
+# The tests start their own server, in a scratch directory.
+apt_install postgresql openssl

@@ -1,0 +1,145 @@
+//! Scratch databases in SQLite, PostgreSQL and MariaDB, seen through each one's own shell.
+
+mod server;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use tempfile::TempDir;
+
+pub use server::{PASSWORD, Server};
+
+/// A make of database.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Engine {
+    /// A plain file.
+    Sqlite,
+    /// Debian's `postgresql`.
+    Postgresql,
+    /// Debian's `mariadb-server`.
+    Mariadb,
+}
+
+impl Engine {
+    /// All three.
+    pub const ALL: [Self; 3] = [Self::Sqlite, Self::Postgresql, Self::Mariadb];
+
+    /// The one of three things, in the order of [`Engine::ALL`], that is for this engine.
+    pub fn pick<T: Copy>(self, choices: [T; 3]) -> T {
+        choices[self as usize]
+    }
+}
+
+/// An empty database of its own.
+pub struct Database {
+    /// Its make.
+    pub engine: Engine,
+    name: String,
+    directory: TempDir,
+}
+
+impl Database {
+    /// Creates it, and starts the process's one server of that make if need be.
+    pub fn new(engine: Engine) -> Self {
+        static CREATED: AtomicU32 = AtomicU32::new(0);
+        let name = format!("scratch{}", CREATED.fetch_add(1, Ordering::Relaxed));
+        let mut database = Self {
+            engine,
+            name: engine.pick(["", "postgres", "mysql"]).into(),
+            directory: TempDir::new().unwrap(),
+        };
+        database.run(&if engine == Engine::Sqlite {
+            "VACUUM".into()
+        } else {
+            format!("CREATE DATABASE {name}")
+        });
+        database.name = name;
+        database
+    }
+
+    /// Its name on its server.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The file of a SQLite database.
+    pub fn path(&self) -> PathBuf {
+        self.directory.path().join("data.db")
+    }
+
+    /// Its URL, with the account's password.
+    pub fn url(&self) -> String {
+        match self.engine {
+            Engine::Sqlite => format!("sqlite:///{}", self.path().display()),
+            engine => self.url_at(Server::of(engine).port),
+        }
+    }
+
+    /// Its URL through a proxy on another port.
+    pub fn url_at(&self, port: u16) -> String {
+        format!(
+            "{}://etl:{PASSWORD}@127.0.0.1:{port}/{}",
+            self.engine.pick(["", "postgresql", "mysql"]),
+            self.name
+        )
+    }
+
+    /// What can follow `FROM` to give a column `n` that counts from 1.
+    pub fn series(&self, count: u64) -> String {
+        match self.engine {
+            Engine::Sqlite => format!("(SELECT value AS n FROM generate_series(1, {count})) s"),
+            Engine::Postgresql => format!("generate_series(1, {count}) n"),
+            Engine::Mariadb => format!("(SELECT CAST(seq AS SIGNED) AS n FROM seq_1_to_{count}) s"),
+        }
+    }
+
+    /// Its shell, which reads SQL from standard input. It is in UTC, and takes `"name"` and `||`.
+    pub fn shell(&self) -> Command {
+        let mut command = Command::new(self.engine.pick(["sqlite3", "psql", "mariadb"]));
+        match self.engine {
+            Engine::Sqlite => command.args(["-init", "/dev/null", "-bail", "-nullvalue", "NULL", "-cmd", ".timeout 30000"]).arg(self.path()),
+            Engine::Postgresql => {
+                command.args(["-XqAt", "-vON_ERROR_STOP=1", "-Pnull=NULL", &self.url()]);
+                command.env("PGTZ", "UTC").env("PGCLIENTENCODING", "UTF8").env("PGSSLMODE", "disable")
+            }
+            Engine::Mariadb => command
+                .args(["--no-defaults", "-BrNn", "-h127.0.0.1", "-uetl", "--skip-ssl", "--default-character-set=utf8mb4"])
+                .arg("--init-command=SET time_zone = '+00:00', sql_mode = 'ANSI_QUOTES,PIPES_AS_CONCAT,NO_BACKSLASH_ESCAPES'")
+                .args([format!("-P{}", Server::of(self.engine).port), format!("-p{PASSWORD}"), self.name.clone()]),
+        };
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        command
+    }
+
+    /// Runs SQL, and returns its rows as `a|b`, with `NULL` spelled out and no last line end.
+    #[track_caller]
+    pub fn run(&self, sql: &str) -> String {
+        let mut child = self
+            .shell()
+            .spawn()
+            .expect("scripts/setup-servers installs the shells");
+        let mut input = child.stdin.take().unwrap();
+        let output = std::thread::scope(|scope| {
+            scope.spawn(move || write!(input, "{sql};"));
+            child.wait_with_output().unwrap()
+        });
+        assert!(
+            output.status.success(),
+            "{:?}: {}",
+            self.engine,
+            String::from_utf8_lossy(&output.stderr)
+        );
+        let rows = String::from_utf8_lossy(&output.stdout);
+        let rows = rows.trim_end_matches('\n');
+        if self.engine == Engine::Mariadb {
+            rows.replace('\t', "|")
+        } else {
+            rows.to_owned()
+        }
+    }
+}

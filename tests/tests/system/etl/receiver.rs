@@ -1,0 +1,127 @@
+//! Polling with saved state.
+
+use std::fs;
+
+use pagewake_tests::databases::{Database, Engine};
+use serde_json::json;
+
+use super::{RUN, Site};
+
+impl Site {
+    /// Writes a job with one stream, into the table `press_cycle`.
+    pub(super) fn receiver(&self, query: &str, state_fields: &str) {
+        let stream = format!(
+            "asset: press, stream_type: cycle, query: {}, state_fields: [{state_fields}]",
+            json!(query)
+        );
+        self.receiver_of(&[&self.db], &format!("{{ {stream} }}"));
+    }
+
+    fn receiver_of(&self, databases: &[&Database], streams: &str) {
+        let connections = json!(
+            databases
+                .iter()
+                .map(|db| json!({ "database_url": db.url() }))
+                .collect::<Vec<_>>()
+        );
+        self.job(&format!("data_receiver:\n  - {{ data_receiver_name: line, protocol: sql, connections: {connections}, streams: [{streams}] }}"));
+    }
+
+    fn warnings(&self) -> String {
+        let output = self.sandbox.run(RUN, b"");
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    }
+}
+
+const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, name VARCHAR(9), x DOUBLE PRECISION)";
+
+#[test]
+fn state_is_kept_for_each_stream_on_each_connection() {
+    let site = Site::new(
+        Engine::Postgresql,
+        &format!("{TABLE}; INSERT INTO t VALUES (1, 'a', 0.1), (50, 'b', 0.3)"),
+    );
+    let other = Database::new(Engine::Mariadb);
+    other.run(&format!("{TABLE}; INSERT INTO t VALUES (2, 'c', 0.2)"));
+    let streams = "
+        { asset: press, stream_type: cycle, query: 'SELECT id, name AS label FROM t WHERE name > :label ORDER BY name LIMIT 1',
+          state_fields: [{ column_name: label, data_type: string }] },
+        { asset: oven, stream_type: heat, table: heats, query: 'SELECT x, name AS source FROM t WHERE x > :x ORDER BY x',
+          state_fields: [{ column_name: x, data_type: float, initial_value: 0.1 }] }";
+    site.receiver_of(&[&site.db, &other], streams);
+    assert_eq!(site.run(), "5 rows read, 5 written");
+    site.db.run("INSERT INTO t VALUES (3, 'bb', 0.25)");
+    other.run("INSERT INTO t VALUES (4, 'bc', 0.25)");
+    assert_eq!(site.run(), "2 rows read, 2 written");
+    assert_eq!(
+        site.store("SELECT id, label, source FROM press_cycle ORDER BY label"),
+        "1|a|press\n50|b|press\n3|bb|press\n2|c|press"
+    );
+    assert_eq!(
+        site.store("SELECT * FROM heats ORDER BY x"),
+        "0.2|c\n0.25|bc\n0.3|b"
+    );
+    assert_eq!(site.pipes()[0]["cursors"].as_array().unwrap().len(), 4);
+
+    let moved = Database::new(Engine::Sqlite);
+    moved.run(TABLE);
+    site.receiver_of(&[&site.db, &moved], streams);
+    site.fails(2, "which is no longer a connection");
+}
+
+#[test]
+fn ties_and_foreign_sections_are_warned_of() {
+    let site = Site::new(
+        Engine::Sqlite,
+        &format!("{TABLE}; INSERT INTO t VALUES (1, 'a', 1), (2, 'a', 1), (3, 'a', 1)"),
+    );
+    site.receiver(
+        "SELECT * FROM t WHERE x > :x ORDER BY x LIMIT 2",
+        "{ column_name: x, data_type: float }",
+    );
+    let job = site.sandbox.path("job.yaml");
+    fs::write(
+        &job,
+        fs::read_to_string(&job).unwrap() + "transforms: [{ a: '${UNSET}' }]\n",
+    )
+    .unwrap();
+    let warnings = site.warnings();
+    assert!(
+        warnings.contains("ends in a tie") && warnings.contains("\"transforms\" is passed over"),
+        "{warnings}"
+    );
+}
+
+#[test]
+fn a_stream_is_checked_and_a_changed_query_is_refused() {
+    let site = Site::new(
+        Engine::Sqlite,
+        &format!("{TABLE}; INSERT INTO t VALUES (1, 'a', 1)"),
+    );
+    let by_id = "{ column_name: id, data_type: integer }";
+    site.receiver(
+        "SELECT * FROM t WHERE id > :ID",
+        "{ column_name: ID, data_type: integer }",
+    );
+    site.fails(
+        2,
+        "the query gives no column \"ID\"\n  did you mean \"id\"?",
+    );
+    site.receiver("SELECT * FROM t WHERE id > :last", by_id);
+    site.fails(2, "the query uses :last");
+    site.receiver(
+        "SELECT * FROM t WHERE name > :name",
+        "{ column_name: name, data_type: integer }",
+    );
+    site.fails(2, "does not fit its \"data_type\"");
+
+    site.receiver("SELECT * FROM t WHERE id > :id", by_id);
+    site.run();
+    site.receiver("SELECT *\n  FROM t -- as before\n  WHERE id > :id;", by_id);
+    assert_eq!(site.run(), "0 rows read, 0 written");
+    site.receiver("SELECT * FROM t WHERE id > :id AND x > 0", by_id);
+    site.fails(2, "has changed since its cursor was saved");
+    site.sandbox.ok(&["reset", "s", "line"]);
+    assert_eq!(site.run(), "1 rows read, 1 written");
+}
