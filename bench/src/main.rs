@@ -1,6 +1,8 @@
 //! Side-by-side benchmarks. Every figure is a ratio between two things measured in the same run.
 
+mod etl;
 mod harness;
+mod network;
 mod store;
 
 use std::path::PathBuf;
@@ -14,15 +16,9 @@ use crate::harness::{AS_COMMAND, Bench};
 type Group = (&'static str, fn(&mut Bench) -> Result<()>);
 
 /// What `make bench` runs.
-const USUAL: &[Group] = &[
-    ("commits", store::commits),
-    ("bulk", store::bulk),
-    ("reads", store::reads),
-    ("restore", store::restore),
-];
-
+const USUAL: &[&[Group]] = &[store::GROUPS, network::GROUPS, etl::GROUPS];
 /// These take minutes each, and run only when named, or with `all`.
-const LONG: &[Group] = &[("horizon", store::horizon)];
+const LONG: &[&[Group]] = &[store::LONG, network::LONG, etl::LONG];
 
 #[derive(Parser)]
 struct Arguments {
@@ -44,7 +40,7 @@ fn main() -> Result<ExitCode> {
         return Ok(pagewake_cli::run(std::env::args_os()));
     }
     let arguments = Arguments::parse();
-    let known = || USUAL.iter().chain(LONG);
+    let known = || USUAL.iter().chain(LONG).copied().flatten();
     let is_named = |name: &str| arguments.groups.iter().any(|given| given == name);
     for given in arguments.groups.iter().filter(|given| *given != "all") {
         let names: Vec<_> = known().map(|(name, _)| *name).collect();
@@ -55,7 +51,7 @@ fn main() -> Result<ExitCode> {
         );
     }
     let chosen: Vec<_> = match arguments.groups.is_empty() {
-        true => USUAL.iter().collect(),
+        true => USUAL.iter().copied().flatten().collect(),
         false => known()
             .filter(|(name, _)| is_named(name) || is_named("all"))
             .collect(),

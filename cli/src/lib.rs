@@ -29,14 +29,8 @@ struct Cli {
 enum Command {
     /// Run SQL from the argument, standard input or a prompt
     Sql(sql::Sql),
-    /// Copy a database into a store, and resume where an earlier copy stopped
-    Sync(jobs::Sync),
-    /// Run a job file
-    Run(jobs::Run),
-    /// Print a dataset as JSON Lines
-    Entities(jobs::Entities),
-    /// Forget a pipe's cursor, so that it starts from the beginning
-    Reset(jobs::Reset),
+    #[command(flatten)]
+    Jobs(jobs::Command),
     /// Copy a plain SQLite file into a store, page for page
     Import(transfer::Import),
     /// Copy a database out to a new plain SQLite file, page for page
@@ -61,10 +55,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     diagnostics::start();
     exit::report(match cli.command {
         Command::Sql(command) => command.run(),
-        Command::Sync(command) => command.run(),
-        Command::Run(command) => command.run(),
-        Command::Entities(command) => command.run(),
-        Command::Reset(command) => command.run(),
+        Command::Jobs(command) => command.run(),
         Command::Import(command) => command.run(),
         Command::Export(command) => command.run(),
         Command::Status(command) => command.run(),

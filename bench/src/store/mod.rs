@@ -8,13 +8,19 @@ pub mod workload;
 use anyhow::Result;
 use pagewake::Store;
 
-pub use self::commits::commits;
-pub use self::reads::reads;
-pub use self::recovery::{horizon, restore};
 use self::workload::{TABLE, expect_rows, load_plain, load_store, plain};
+use crate::Group;
 use crate::harness::{Bench, scratch, seconds};
 
-pub fn bulk(bench: &mut Bench) -> Result<()> {
+pub const GROUPS: &[Group] = &[
+    ("commits", commits::commits),
+    ("bulk", bulk),
+    ("reads", reads::reads),
+    ("restore", recovery::restore),
+];
+pub const LONG: &[Group] = &[("horizon", recovery::horizon)];
+
+fn bulk(bench: &mut Bench) -> Result<()> {
     let count = bench.scaled(1_000_000);
     let ours = |pipelined| {
         let directory = scratch()?;

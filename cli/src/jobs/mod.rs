@@ -7,11 +7,6 @@ pub mod status;
 mod sync;
 mod watch;
 
-pub use entities::Entities;
-pub use reset::Reset;
-pub use run::Run;
-pub use sync::Sync;
-
 use std::io::{Write, stdout};
 
 use anyhow::Result;
@@ -19,6 +14,29 @@ use pagewake::Store;
 use pagewake_etl::{Job, RunOptions, Stop};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Copy a database into a store, and resume where an earlier copy stopped
+    Sync(sync::Sync),
+    /// Run a job file
+    Run(run::Run),
+    /// Print a dataset as JSON Lines
+    Entities(entities::Entities),
+    /// Forget a pipe's cursor, so that it starts from the beginning
+    Reset(reset::Reset),
+}
+
+impl Command {
+    pub fn run(self) -> Result<()> {
+        match self {
+            Self::Sync(command) => command.run(),
+            Self::Run(command) => command.run(),
+            Self::Entities(command) => command.run(),
+            Self::Reset(command) => command.run(),
+        }
+    }
+}
 
 /// Runs a job with progress on standard error, closes the store, and prints the totals.
 fn perform(job: &Job, store: Store, options: RunOptions, watch: watch::Watch) -> Result<()> {

@@ -1,0 +1,4 @@
+use crate::Group;
+
+pub const GROUPS: &[Group] = &[];
+pub const LONG: &[Group] = &[];
