@@ -4,6 +4,7 @@ use pagewake_proto as proto;
 use proto::Record;
 use proto::record::Body;
 
+use crate::planted::{self, Fault};
 use crate::{Position, Slot, StoreId, Violation, WriterId};
 
 /// The state after some record. The default is the state before the first.
@@ -34,33 +35,40 @@ impl Chain {
         stored: &[u8],
         checksum: u32,
     ) -> Result<(), Violation> {
-        let position = Position::new(record.position);
-        let writer = WriterId(record.writer);
         let Some(body) = &record.body else {
             return Err(Violation::Malformed("it has no body".into()));
         };
         let is_handoff = matches!(body, Body::Handoff(_));
-        let has_writer = self.position.get() > 0 && !self.closed;
-        if position != self.position.next() {
-            return Err(Violation::Gap(position));
-        }
-        if checksum != self.checksum_of(stored) {
-            return Err(Violation::Checksum);
-        }
-        if !is_handoff && (!has_writer || writer != self.writer) {
-            return Err(Violation::NoHandoff);
-        }
-        if record.time_micros < self.time_micros {
-            return Err(Violation::TimeWentBack);
-        }
-        *self = Self {
+        let position = Position::new(record.position);
+        let next = Self {
             position,
             checksum,
-            writer,
+            writer: WriterId(record.writer),
             time_micros: record.time_micros,
             epoch: if is_handoff { position } else { self.epoch },
             closed: matches!(body, Body::Close(_)),
         };
+        if !planted::is(Fault::SkipChainCheck) {
+            self.check_link(&next, stored, is_handoff)?;
+        }
+        *self = next;
+        Ok(())
+    }
+
+    fn check_link(&self, next: &Self, stored: &[u8], is_handoff: bool) -> Result<(), Violation> {
+        let has_writer = self.position.get() > 0 && !self.closed;
+        if next.position != self.position.next() {
+            return Err(Violation::Gap(next.position));
+        }
+        if next.checksum != self.checksum_of(stored) {
+            return Err(Violation::Checksum);
+        }
+        if !is_handoff && (!has_writer || next.writer != self.writer) {
+            return Err(Violation::NoHandoff);
+        }
+        if next.time_micros < self.time_micros {
+            return Err(Violation::TimeWentBack);
+        }
         Ok(())
     }
 }

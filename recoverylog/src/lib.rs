@@ -25,6 +25,7 @@ mod location;
 mod nats;
 #[cfg(feature = "network")]
 mod network;
+pub mod planted;
 mod player;
 mod recorder;
 pub mod runtime;

@@ -37,6 +37,7 @@ pub struct Recorder {
     progress: Condvar,
     /// Mirrors `Queue::stop`, for the check that every read makes.
     stopped: AtomicBool,
+    commit_latency: OnceLock<metrics::Histogram>,
 }
 
 #[derive(Default)]
@@ -142,12 +143,18 @@ impl Recorder {
             }),
             progress: Condvar::new(),
             stopped: AtomicBool::new(false),
+            commit_latency: OnceLock::new(),
         });
         match recorder.wait(recorder.push(Body::Handoff(handoff))?) {
             Ok(()) => Ok(Some(recorder)),
             Err(LogError::Fenced) => Ok(None),
             Err(error) => Err(error),
         }
+    }
+
+    /// Has each commit's seconds from queue to acknowledgement recorded.
+    pub fn time_commits(&self, histogram: metrics::Histogram) {
+        self.commit_latency.get_or_init(|| histogram);
     }
 
     /// The end of what the log has acknowledged.
@@ -187,8 +194,7 @@ impl Recorder {
 
     /// Queues a record. Follow it with [`Self::wait`] or [`Self::proceed`].
     pub fn push(&self, body: Body) -> Result<Position> {
-        let since_epoch = self.writer.environment.now().duration_since(UNIX_EPOCH);
-        let now_micros = since_epoch.unwrap_or_default().as_micros() as u64;
+        let now_micros = self.now_micros();
         let mut record = Record {
             writer: self.writer.id.0,
             body: Some(body),
@@ -341,7 +347,7 @@ impl Recorder {
         let (batch, batch_bytes) = queue.take_batch(self.writer.max_payload_bytes());
         let tip = queue.durable;
         queue.appending = true;
-        let outcome = MutexGuard::unlocked(queue, || self.writer.write(tip, batch));
+        let outcome = MutexGuard::unlocked(queue, || self.write(tip, batch));
         queue.appending = false;
         queue.unacknowledged_bytes -= batch_bytes;
         match outcome {
@@ -356,6 +362,24 @@ impl Recorder {
             Err(cause) => self.stop_from(queue, tip.chain.position.next(), cause),
         }
         self.announce(queue);
+    }
+
+    fn write(&self, tip: Bookmark, batch: Vec<Record>) -> Result<(Bookmark, u64)> {
+        let written = self.writer.write(tip, &batch)?;
+        if let Some(histogram) = self.commit_latency.get() {
+            let now_micros = self.now_micros();
+            for record in &batch {
+                if matches!(&record.body, Some(Body::Changes(changes)) if changes.commit) {
+                    histogram.record(now_micros.saturating_sub(record.time_micros) as f64 / 1e6);
+                }
+            }
+        }
+        Ok(written)
+    }
+
+    fn now_micros(&self) -> u64 {
+        let since_epoch = self.writer.environment.now().duration_since(UNIX_EPOCH);
+        since_epoch.unwrap_or_default().as_micros() as u64
     }
 
     fn announce(&self, queue: &mut MutexGuard<'_, Queue>) {

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use pagewake_proto::Record;
 
 use crate::frame::{self, Part, SLOT_HEADER_BYTES, SlotHeader};
+use crate::planted::{self, Fault};
 use crate::{Appended, Backend, Bookmark, Environment, LogError, Result, Slot, WriterId};
 
 pub(crate) struct Writer {
@@ -24,10 +25,10 @@ impl Writer {
     }
 
     /// Appends `records` after `tip`. Returns the new tip and the bytes appended.
-    pub fn write(&self, mut tip: Bookmark, records: Vec<Record>) -> Result<(Bookmark, u64)> {
+    pub fn write(&self, mut tip: Bookmark, records: &[Record]) -> Result<(Bookmark, u64)> {
         let mut payload = Vec::new();
         for record in records {
-            frame::put_record(&mut payload, &mut tip.chain, &record).map_err(|violation| {
+            frame::put_record(&mut payload, &mut tip.chain, record).map_err(|violation| {
                 LogError::Io(format!(
                     "cannot log position {}: {violation}",
                     record.position
@@ -65,6 +66,7 @@ impl Writer {
         let attempt = || {
             match self.backend.append(slot, bytes.clone()) {
                 Ok(Appended::Written) => return Ok(()),
+                Ok(Appended::Taken) if planted::is(Fault::SkipFence) => return Ok(()),
                 Ok(Appended::Taken) => {}
                 Err(error) => {
                     may_have_landed = true;

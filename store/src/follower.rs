@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pagewake_proto::Record;
+use pagewake_recoverylog::planted::{self, Fault};
 use pagewake_recoverylog::{Bookmark, LogError, Player};
+use pagewake_vfs::names::{self, Role};
 
 use crate::builder::Progress;
 use crate::directory::remove_tree;
@@ -88,7 +90,7 @@ impl Follower {
     ) -> Result<Self> {
         let mut faults: Vec<Error> = Vec::new();
         for base in bases {
-            let (disk, path) = match open_base(site, shelf, &base) {
+            let (mut disk, path) = match open_base(site, shelf, &base) {
                 Ok(opened) => opened,
                 Err(error) if error.kind() == ErrorKind::Damaged => {
                     faults.push(error);
@@ -97,6 +99,9 @@ impl Follower {
                 Err(error) => return Err(error),
             };
             let is_own = matches!(base, Base::Pages(_));
+            if planted::is(Fault::SnapshotWithoutJournal) && !is_own {
+                (disk.cut.files).retain(|file| names::role(&file.name).0 != Role::Journal);
+            }
             // With a long retention the log may still reach it, but its tail has no bound.
             let position = disk.bookmark().chain.position;
             if is_own

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+pub use pagewake_recoverylog::planted;
 use pagewake_recoverylog::{Backend, Environment};
 use pagewake_vfs::FileSystem;
 

@@ -42,6 +42,7 @@ mod error;
 mod follower;
 #[doc(hidden)]
 pub mod internals;
+mod meters;
 mod pages;
 mod primary;
 mod site;

@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 
 use pagewake_proto::record::Body;
 use pagewake_proto::{Changes, Close};
+use pagewake_recoverylog::planted::{self, Fault};
 use pagewake_recoverylog::{LogError, Position, Recorder};
 use pagewake_vfs::{Block, Blocks, Change, Receipt, Ticket, Volume};
 use parking_lot::Mutex;
@@ -65,7 +66,13 @@ impl Primary {
         if may_wait {
             self.recorder.admit()?;
         }
-        self.replica.make_room(may_wait, || self.durability())
+        self.replica.make_room(may_wait, || {
+            if planted::is(Fault::PagesAheadOfLog) {
+                let acknowledged = self.recorder.durable();
+                return Box::new(move || Ok(acknowledged));
+            }
+            self.durability()
+        })
     }
 
     pub fn flush(&self) -> Result<()> {

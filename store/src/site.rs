@@ -58,6 +58,9 @@ impl Site {
             directory,
             lock: Default::default(),
         };
+        if let Some(url) = &site.settings.snapshots {
+            Shelf::check_choice(&*site.log, url)?;
+        }
         let found = site.identify_log()?;
         if let Some(expected) = identity.and_then(|identity| identity.store) {
             site.refuse_other_log(&expected, found)?;

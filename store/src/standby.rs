@@ -14,7 +14,7 @@ use crate::follower::Follower;
 use crate::pages::{Image, Replica};
 use crate::site::Site;
 use crate::takeover::{self, Claim, LOCK_POLL, Verdict, Watch};
-use crate::{Error, ErrorKind, Result, Role, Status, Store, tools};
+use crate::{Error, ErrorKind, Result, Role, Status, Store, meters, tools};
 
 /// How long one read of an idle log waits, and so how long closing may take.
 const FOLLOW_WAIT: Duration = Duration::from_millis(200);
@@ -56,6 +56,12 @@ impl Standby {
         let site = Arc::new(site);
         let follower = Follower::recover(site.clone())?;
         let standby = Self::over(follower)?;
+        let watched = Arc::downgrade(&standby.0.shared);
+        meters::watch_standby(&site, move || {
+            let shared = watched.upgrade()?;
+            let position = shared.published.lock().tip.chain.position;
+            Some((position, shared.lag(), shared.replica().ok()?))
+        });
         if site.settings.tuning.timers {
             let shared = Arc::downgrade(&standby.0.shared);
             let thread = std::thread::Builder::new().name("pagewake-standby".into());
@@ -122,19 +128,7 @@ impl Standby {
     /// An upper bound on how old this standby's view is: the time since it last found the log's
     /// head, or the age of its last record by the primary's clock if that is less.
     pub fn lag(&self) -> Duration {
-        let shared = &self.0.shared;
-        let published = shared.published.lock();
-        let written = UNIX_EPOCH + Duration::from_micros(published.tip.chain.time_micros);
-        let age = shared
-            .site
-            .settings
-            .environment
-            .now()
-            .duration_since(written);
-        published
-            .last_at_head
-            .elapsed()
-            .min(age.unwrap_or_default())
+        self.0.shared.lag()
     }
 
     /// Fails if the standby has stopped following. It does no I/O.
@@ -200,6 +194,13 @@ impl Standby {
 impl Shared {
     fn replica(&self) -> Result<Arc<Replica>> {
         self.published.lock().replica.clone()
+    }
+
+    fn lag(&self) -> Duration {
+        let published = self.published.lock();
+        let written = UNIX_EPOCH + Duration::from_micros(published.tip.chain.time_micros);
+        let age = self.site.settings.environment.now().duration_since(written);
+        (published.last_at_head.elapsed()).min(age.unwrap_or_default())
     }
 
     fn publish(&self, follower: &Follower) {

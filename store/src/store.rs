@@ -8,7 +8,7 @@ use pagewake_recoverylog::Position;
 use pagewake_vfs::{Stream, StreamLimits, VfsError};
 
 use crate::primary::Primary;
-use crate::{Builder, Commit, Counters, Error, ErrorKind, Result, Role, Status, tools};
+use crate::{Builder, Commit, Counters, Error, ErrorKind, Result, Role, Status, meters, tools};
 
 /// The primary of a store. Clones share it.
 ///
@@ -32,6 +32,7 @@ impl Store {
 
     pub(crate) fn new(primary: Arc<Primary>) -> Result<Self> {
         let settings = &primary.site.settings;
+        meters::watch_primary(&primary);
         let limits = StreamLimits {
             record_bytes: settings.tuning.record_bytes,
             private_bytes: settings.uncovered_bytes,

@@ -42,9 +42,6 @@ impl Drop for Writing {
 }
 
 pub fn prepare(site: &Site, claim: Claim) -> Result<Writing> {
-    if let Some(url) = &site.settings.snapshots {
-        Shelf::check_choice(&*site.log, url)?;
-    }
     let torn = site
         .log
         .prepare_to_write(&site::node())

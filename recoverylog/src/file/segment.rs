@@ -7,6 +7,7 @@ use bytes::{Buf, BufMut, Bytes};
 use pagewake_proto::FORMAT_VERSION;
 
 use super::disk::{Disk, DiskFile};
+use crate::planted::{self, Fault};
 use crate::{LogError, Result, Slot};
 
 const MAGIC: &[u8; 8] = b"PAGEWAKE";
@@ -223,7 +224,9 @@ impl Segment {
         frame.put_slice(payload);
         frame.resize((frame_bytes + zeros) as usize, 0);
         self.write(&frame, self.offset)?;
-        self.sync()?;
+        if !planted::is(Fault::AckBeforeSync) {
+            self.sync()?;
+        }
         self.offset += frame_bytes;
         self.next = self.next.next();
         Ok(())

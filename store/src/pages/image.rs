@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use pagewake_proto::record::Body;
 use pagewake_proto::{Action, Catalog, Changes, Cut, FileChange, Handoff, Patch, StoredFile};
+use pagewake_recoverylog::planted::{self, Fault};
 use pagewake_recoverylog::{Bookmark, Position};
 use pagewake_vfs::{BLOCK_BYTES, Block, Blocks, Change, FileStat, View, ZERO_BLOCK, names};
 
@@ -163,7 +164,8 @@ impl Image {
                 continue;
             }
             let (file, disk) = self.start_change(change)?;
-            for patch in &change.patches {
+            let skipped = usize::from(planted::is(Fault::HalfRecord)) * change.patches.len() / 2;
+            for patch in &change.patches[skipped..] {
                 let misfit = || {
                     Error::damaged(format_args!(
                         "the record at position {position} does not fit block {} of {}",

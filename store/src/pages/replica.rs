@@ -85,6 +85,11 @@ impl Replica {
         self.state.lock().image().map(|image| look(image))
     }
 
+    /// As [`Self::inspect`], unless that would have to wait, or fail.
+    pub fn try_inspect<T>(&self, look: impl FnOnce(&Image) -> T) -> Option<T> {
+        self.state.try_lock()?.image.as_ref().ok().map(look)
+    }
+
     pub fn block(&self, name: &str, index: u64) -> Result<Option<Block>> {
         let mut state = self.state.lock();
         let image = state.image()?;

@@ -8,8 +8,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::{fs, io};
 
 use pagewake_proto::{Cut, FORMAT_VERSION};
+use pagewake_recoverylog::file::{Disk as _, RealDisk};
 use pagewake_recoverylog::{Bookmark, LogError};
 use pagewake_vfs::{BLOCK_BYTES, Block};
 use parking_lot::{Mutex, RwLock};
@@ -37,6 +39,8 @@ pub struct PageDirectory {
     path: PathBuf,
     cache: Cache,
     cache_id: u64,
+    cache_hits: metrics::Counter,
+    cache_misses: metrics::Counter,
     /// Counts the cuts written since opening. A read of an older cut must not fill the cache.
     newest_cut: RwLock<u64>,
     /// The cut that RocksDB holds. Locked while it changes, and while a checkpoint is made of it.
@@ -48,7 +52,7 @@ pub struct PageDirectory {
 struct Handles<'a> {
     options: ReadOptions,
     families: BTreeMap<u64, Arc<BoundColumnFamily<'a>>>,
-    _snapshot: Option<SnapshotWithThreadMode<'a, Rocks>>,
+    _snapshot: SnapshotWithThreadMode<'a, Rocks>,
 }
 
 self_cell::self_cell!(
@@ -81,24 +85,24 @@ impl PageDirectory {
                 directory.rocks.drop_cf(name).map_err(failure(path))?;
             }
         }
-        directory.pin(cut, 0, true)
+        directory.pin(cut, 0)
     }
 
-    /// Reads a directory that another process may be writing, as RocksDB's secondary instance.
+    /// Reads a directory that another process may be writing, through a copy whose table files are
+    /// links. It fails if the writer deletes one meanwhile.
     pub fn observe(path: &Path, scratch: Scratch) -> Result<Disk> {
-        let mut options = options();
-        // Every file is opened at once, and so outlives its deletion by the writer.
-        options.set_max_open_files(-1);
-        let names = Rocks::list_cf(&options, path).map_err(failure(path))?;
-        let rocks = Rocks::open_cf_descriptors_as_secondary(
-            &options,
-            path,
-            scratch.path(),
-            descriptors(&names),
-        );
+        let copy = scratch.path().join("pages");
+        copy_live(path, &copy).map_err(|cause| match cause.kind() {
+            io::ErrorKind::NotFound => damage(path, cause),
+            _ => Error::io("copy", path)(cause),
+        })?;
+        let options = options();
+        let names = Rocks::list_cf(&options, &copy).map_err(failure(path))?;
+        let rocks =
+            Rocks::open_cf_descriptors_read_only(&options, &copy, descriptors(&names), false);
         let directory = Self::wrap(rocks, path, Cache::new(0), Arc::new(scratch))?;
         let cut = directory.cut.lock().clone();
-        directory.pin(cut, 0, false)
+        directory.pin(cut, 0)
     }
 
     fn wrap(
@@ -126,6 +130,8 @@ impl PageDirectory {
             path: path.into(),
             cache,
             cache_id: OPENED.fetch_add(1, Ordering::Relaxed),
+            cache_hits: metrics::counter!("pagewake_cache_hits_total"),
+            cache_misses: metrics::counter!("pagewake_cache_misses_total"),
             newest_cut: RwLock::new(0),
             cut: Mutex::new(cut),
             _keep: keep,
@@ -141,14 +147,12 @@ impl PageDirectory {
         Ok(cut.clone())
     }
 
-    fn pin(self: &Arc<Self>, cut: Cut, number: u64, may_change: bool) -> Result<Disk> {
+    fn pin(self: &Arc<Self>, cut: Cut, number: u64) -> Result<Disk> {
         let pinned = Pinned::try_new(self.clone(), |directory| {
-            let snapshot = may_change.then(|| directory.rocks.snapshot());
+            let snapshot = directory.rocks.snapshot();
             let mut options = ReadOptions::default();
             options.fill_cache(false);
-            snapshot
-                .iter()
-                .for_each(|snapshot| options.set_snapshot(snapshot));
+            options.set_snapshot(&snapshot);
             let families = cut
                 .files
                 .iter()
@@ -200,8 +204,10 @@ impl Disk {
         if let Some(entry) = directory.cache.0.get(&key)
             && entry.since_cut <= self.number
         {
+            directory.cache_hits.increment(1);
             return Ok(Some(entry.block));
         }
+        directory.cache_misses.increment(1);
         let Some(family) = handles.families.get(&file) else {
             return Ok(None);
         };
@@ -297,8 +303,30 @@ impl Disk {
                 .drop_cf(&family_name(dead.id))
                 .map_err(failure(path))?;
         }
-        directory.pin(cut, number, true)
+        directory.pin(cut, number)
     }
+}
+
+/// RocksDB's manifest goes first, so that the table files it names are there or gone, never to come.
+fn copy_live(from: &Path, to: &Path) -> io::Result<()> {
+    fs::create_dir(to)?;
+    let current = fs::read_to_string(from.join("CURRENT")).map_err(|cause| match cause.kind() {
+        io::ErrorKind::InvalidData => io::Error::new(io::ErrorKind::NotFound, cause),
+        _ => cause,
+    })?;
+    fs::write(to.join("CURRENT"), &current)?;
+    let names = || RealDisk.list(from);
+    for name in names()?.iter().filter(|name| *name == current.trim()) {
+        fs::copy(from.join(name), to.join(name))?;
+    }
+    for name in names()?.iter().filter(|name| name.ends_with(".sst")) {
+        let (source, target) = (from.join(name), to.join(name));
+        match fs::hard_link(&source, &target).or_else(|_| fs::copy(&source, &target).map(drop)) {
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(cause),
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 fn family_name(file: u64) -> String {
@@ -322,7 +350,11 @@ fn options() -> Options {
     table.set_bloom_filter(10.0, false);
     // Part of the stored format: a newer RocksDB must not change it unasked.
     table.set_format_version(6);
-    let mut options = Options::default();
+    // Otherwise each table file is written, and shipped, again once no reader pins an older cut,
+    // only to zero its sequence numbers. The crate has no setter for this.
+    let mut options = Options::default()
+        .get_options_from_string("bottommost_file_compaction_delay=2592000")
+        .expect("RocksDB knows this option");
     options.set_block_based_table_factory(&table);
     options.set_atomic_flush(true);
     options.set_compression_type(DBCompressionType::None);

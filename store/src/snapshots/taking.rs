@@ -7,6 +7,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use pagewake_proto::record::Body;
 use pagewake_proto::{Catalog, Manifest, ManifestFile, SnapshotRef};
 use pagewake_recoverylog::file::{Disk, RealDisk};
+use pagewake_recoverylog::planted::{self, Fault};
 use pagewake_recoverylog::{Bookmark, Position};
 
 use super::shelf::{self, FILES, MANIFESTS};
@@ -88,7 +89,10 @@ impl Snapshotter {
         }
         // The horizon's own slot stays, to prove that the snapshot and the log belong together.
         if let Some(horizon) = retention::horizon(&sound) {
-            site.log.trim(horizon.slot)?;
+            site.log.trim(match planted::is(Fault::TrimTooFar) {
+                true => horizon.slot.next(),
+                false => horizon.slot,
+            })?;
         }
         tracing::debug!(position = %bookmark.chain.position, "took a snapshot");
         Ok(bookmark.chain.position)
