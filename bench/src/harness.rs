@@ -3,11 +3,14 @@
 use std::process::Command;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 /// With this variable set, the benchmark's own binary is the `pagewake` command.
 pub const AS_COMMAND: &str = "PAGEWAKE_BENCH_AS_COMMAND";
+
+/// Names a file in which the command leaves its peak memory, in kB.
+pub const PEAK_FILE: &str = "PAGEWAKE_BENCH_PEAK_FILE";
 
 pub struct Bench {
     pub rounds: usize,
@@ -99,4 +102,19 @@ pub fn run(command: &mut Command) -> Result<String> {
         String::from_utf8_lossy(&output.stderr)
     );
     Ok(String::from_utf8(output.stdout)?)
+}
+
+/// Runs a command that [`pagewake`] made, and returns its peak resident memory.
+pub fn peak_megabytes(command: &mut Command) -> Result<f64> {
+    let file = tempfile::NamedTempFile::new()?;
+    run(command.env(PEAK_FILE, file.path()))?;
+    Ok(std::fs::read_to_string(file.path())?.parse::<f64>()? * 1024.0 / 1e6)
+}
+
+/// A number from this process's `/proc` status.
+pub fn own_status(field: &str) -> Result<f64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let mut words = status.split_whitespace();
+    words.find(|word| word.strip_suffix(':') == Some(field));
+    Ok(words.next().context("no such field")?.parse()?)
 }

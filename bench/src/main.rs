@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::Parser;
 
-use crate::harness::{AS_COMMAND, Bench};
+use crate::harness::{AS_COMMAND, Bench, PEAK_FILE, own_status};
 
 type Group = (&'static str, fn(&mut Bench) -> Result<()>);
 
@@ -33,13 +33,24 @@ struct Arguments {
     /// Multiplies the size of the work
     #[arg(long, default_value_t = 1.0)]
     scale: f64,
+    /// Prints the rate of this many awaited commits, for another build to compare with its own
+    #[arg(long, hide = true)]
+    awaited_round: Option<u64>,
 }
 
 fn main() -> Result<ExitCode> {
     if std::env::var_os(AS_COMMAND).is_some() {
-        return Ok(pagewake_cli::run(std::env::args_os()));
+        let status = pagewake_cli::run(std::env::args_os());
+        if let Some(path) = std::env::var_os(PEAK_FILE) {
+            std::fs::write(path, own_status("VmHWM")?.to_string())?;
+        }
+        return Ok(status);
     }
     let arguments = Arguments::parse();
+    if let Some(count) = arguments.awaited_round {
+        println!("{}", store::awaited_round(count)?);
+        return Ok(ExitCode::SUCCESS);
+    }
     let known = || USUAL.iter().chain(LONG).copied().flatten();
     let is_named = |name: &str| arguments.groups.iter().any(|given| given == name);
     for given in arguments.groups.iter().filter(|given| *given != "all") {

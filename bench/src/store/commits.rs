@@ -1,13 +1,15 @@
 //! One indexed row per commit.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use pagewake::Store;
 
 use super::workload::{INDEX, INSERT, Rows, TABLE, expect_rows, insert, plain};
-use crate::harness::{Bench, scratch, seconds};
+use crate::harness::{Bench, run, scratch, seconds};
 
 const THREADS: u64 = 8;
 
@@ -43,6 +45,35 @@ pub fn commits(bench: &mut Bench) -> Result<()> {
         "bytes of log per pipelined commit",
     );
     Ok(())
+}
+
+/// Both builds run as processes of their own, so that neither is the warmer.
+pub fn without_batch_atomic(bench: &mut Bench) -> Result<()> {
+    let Some(other_build) = std::env::var_os("WITHOUT_BATCH_ATOMIC") else {
+        println!("no_batch_atomic: NOT RUN, since WITHOUT_BATCH_ATOMIC names no other build");
+        return Ok(());
+    };
+    let count = bench.scaled(8000).to_string();
+    let rate = |program: &OsStr, has_batch: bool| {
+        let answer = run(Command::new(program).args(["--awaited-round", &count]))?;
+        let rate = answer.trim().strip_suffix(&format!(" {has_batch}"));
+        let rate = rate.with_context(|| format!("{program:?} is the wrong build"))?;
+        anyhow::Ok(rate.parse()?)
+    };
+    let this_build = std::env::current_exe()?.into_os_string();
+    let [with, without] =
+        bench.medians(|| Ok([rate(&this_build, true)?, rate(&other_build, false)?]))?;
+    bench.compare("no_batch_atomic", without, "with the flag", with);
+    Ok(())
+}
+
+/// The rate, and whether this build has batch-atomic writes.
+pub fn awaited_round(count: u64) -> Result<String> {
+    let has_batch = new_store("DELETE")?.0.status()?.batch_atomic;
+    Ok(format!(
+        "{} {has_batch}",
+        awaited_commits(count, 1, "DELETE")?
+    ))
 }
 
 /// Small overwrites of a file that is already allocated, each synced.

@@ -3,22 +3,31 @@
 mod commits;
 mod reads;
 mod recovery;
+mod resources;
 pub mod workload;
 
 use anyhow::Result;
 use pagewake::Store;
 
+pub use self::commits::awaited_round;
 use self::workload::{TABLE, expect_rows, load_plain, load_store, plain};
 use crate::Group;
 use crate::harness::{Bench, scratch, seconds};
 
 pub const GROUPS: &[Group] = &[
     ("commits", commits::commits),
+    ("no-batch", commits::without_batch_atomic),
     ("bulk", bulk),
     ("reads", reads::reads),
+    ("large-reads", reads::large_reads),
     ("restore", recovery::restore),
+    ("idle", resources::idle),
 ];
-pub const LONG: &[Group] = &[("horizon", recovery::horizon)];
+pub const LONG: &[Group] = &[
+    ("horizon", recovery::horizon),
+    ("memory", resources::memory),
+    ("steady", resources::steady),
+];
 
 fn bulk(bench: &mut Bench) -> Result<()> {
     let count = bench.scaled(1_000_000);

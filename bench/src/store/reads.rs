@@ -87,3 +87,23 @@ pub fn reads(bench: &mut Bench) -> Result<()> {
         point_reads(connection, rows, seed)
     })
 }
+
+/// Ten times the default cache.
+pub fn large_reads(bench: &mut Bench) -> Result<()> {
+    let rows = bench.scaled(17_500_000);
+    let loaded = load(rows)?;
+    loaded.compare(bench, "point_read_large", |connection, seed| {
+        point_reads(connection, rows, seed)
+    })?;
+    loaded.compare(bench, "scan", |connection, _| scan(connection, rows))
+}
+
+fn scan(connection: &rusqlite::Connection, rows: u64) -> Result<f64> {
+    let taken = seconds(|| {
+        let query = "SELECT sum(length(payload)) FROM events";
+        let letters: i64 = connection.query_row(query, [], |row| row.get(0))?;
+        ensure!(letters as u64 == rows * 100);
+        Ok(())
+    })?;
+    Ok(rows as f64 / taken)
+}
