@@ -285,6 +285,12 @@ impl Recorder {
         self.announce(&mut queue);
     }
 
+    /// Blocks until every queued record has its outcome.
+    pub fn drain(self: &Arc<Self>) {
+        let _ =
+            self.drive(|queue| (queue.records.is_empty() && !queue.appending).then_some(Ok(())));
+    }
+
     /// Stops, and returns once no append is in flight.
     pub fn shut_down(&self) {
         self.stop(LogError::Closed);

@@ -83,12 +83,12 @@ pub struct Builder {
     pub(crate) tuning: Tuning,
     pub(crate) environment: Arc<dyn Environment>,
     pub(crate) backend: Option<Arc<dyn Backend>>,
-    /// Whether the SQLite in use has batch-atomic writes, where that is not the bundled one.
-    pub(crate) host_batch_atomic: Option<bool>,
+    /// Whether the SQLite in use has batch-atomic writes.
+    pub(crate) has_batch_atomic: fn() -> bool,
 }
 
 impl Builder {
-    pub(crate) fn new(directory: PathBuf) -> Self {
+    pub(crate) fn new(directory: PathBuf, has_batch_atomic: fn() -> bool) -> Self {
         Self {
             directory,
             log: None,
@@ -105,7 +105,7 @@ impl Builder {
             tuning: Tuning::default(),
             environment: Arc::new(Machine),
             backend: None,
-            host_batch_atomic: None,
+            has_batch_atomic,
         }
     }
 

@@ -8,8 +8,8 @@ use std::task::{Context, Poll};
 use pagewake_recoverylog::{Gate, LogError, Position, Recorder};
 use pagewake_vfs::Receipt;
 
-use crate::Result;
 use crate::primary::word_failure;
+use crate::{Error, Result};
 
 /// A commit that this store's connections can see, and that the log may not hold yet.
 ///
@@ -21,6 +21,8 @@ pub struct Commit {
     recorder: Arc<Recorder>,
     position: Position,
     decided_earlier: bool,
+    /// Set if something that the commit stands for never got a position.
+    failure: Option<Error>,
 }
 
 impl Commit {
@@ -32,8 +34,13 @@ impl Commit {
                 |receipt| Position::new(receipt.ticket.0),
             ),
             decided_earlier: receipt.is_some_and(|receipt| receipt.decided_earlier),
+            failure: None,
             recorder,
         }
+    }
+
+    pub(crate) fn failing(self, failure: Option<Error>) -> Self {
+        Self { failure, ..self }
     }
 
     /// The position that the commit has in the log, once it is acknowledged.
@@ -47,9 +54,8 @@ impl Commit {
     }
 
     fn conclude(&self, outcome: Result<(), LogError>) -> Result<Position> {
-        outcome
-            .map(|()| self.position)
-            .map_err(|error| word_failure(error.into(), self.decided_earlier))
+        outcome.map_err(|error| word_failure(error.into(), self.decided_earlier))?;
+        self.failure.clone().map_or(Ok(self.position), Err)
     }
 }
 

@@ -130,8 +130,9 @@ impl Follower {
             }
             match error.log() {
                 Some(LogError::Trimmed { .. }) => {}
-                Some(LogError::Diverged { position }) if is_own => {
-                    return Err(ahead_of_log(site, *position));
+                // An older base would open, without commits that this one proves were made.
+                Some(LogError::Diverged { position }) => {
+                    return Err(ahead_of_log(site, &base, *position));
                 }
                 _ if error.kind() == ErrorKind::Damaged => faults.push(error),
                 _ => return Err(error),
@@ -258,11 +259,17 @@ pub fn open_base(site: &Site, shelf: &Shelf, base: &Base) -> Result<(Disk, PathB
     Ok((disk, path))
 }
 
-fn ahead_of_log(site: &Site, position: pagewake_recoverylog::Position) -> Error {
+fn ahead_of_log(site: &Site, base: &Base, position: pagewake_recoverylog::Position) -> Error {
+    let (what, obstacle) = match base {
+        Base::Snapshot(name) => ("a snapshot", format!("the snapshots' manifests/{name}")),
+        _ => (
+            "the page directory",
+            format!("{}/pages", site.settings.directory.display()),
+        ),
+    };
     Error::damaged(format_args!(
-        "the page directory is at position {position}, which the log {} does not hold: the log has lost \
-         records, or is an older copy. To go on from the log as it is, move {}/pages away",
-        site.log_url,
-        site.settings.directory.display()
+        "{what} is at position {position}, which the log {} does not hold: the log has lost \
+         records, or is an older copy. To go on from the log as it is, move {obstacle} away",
+        site.log_url
     ))
 }

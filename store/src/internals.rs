@@ -10,6 +10,7 @@ pub use crate::builder::Tuning;
 pub use crate::pages::delta;
 use crate::site::Site;
 pub use crate::snapshots::decode_manifest;
+pub use crate::status::as_json as status_json;
 use crate::{Builder, RestorePoint, Result, Standby, Store, tools};
 
 pub fn tune(mut builder: Builder, tuning: Tuning) -> Builder {
@@ -28,10 +29,9 @@ pub fn with_environment(mut builder: Builder, environment: Arc<dyn Environment>)
     builder
 }
 
-/// Says whether the SQLite that will use the store has batch-atomic writes.
-pub fn with_host_batch_atomic(mut builder: Builder, batch_atomic: bool) -> Builder {
-    builder.host_batch_atomic = Some(batch_atomic);
-    builder
+/// As [`Store::builder`], for another SQLite than the bundled one.
+pub fn builder_for_host(directory: std::path::PathBuf, has_batch_atomic: fn() -> bool) -> Builder {
+    Builder::new(directory, has_batch_atomic)
 }
 
 pub fn primary_files(store: &Store) -> Arc<dyn FileSystem> {

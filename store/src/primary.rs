@@ -169,6 +169,8 @@ impl Primary {
                     .and(Err::<(), _>(LogError::Closed.into()))
             })
         });
+        // After an aborted hold, the commits before it are still on their way.
+        self.recorder.drain();
         let logged = self.recorder.wait(self.recorder.last_position());
         self.shut_down(&mut writing);
         logged?;

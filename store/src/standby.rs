@@ -93,7 +93,7 @@ impl Standby {
         let files = Arc::new(ReadOnly::new(shared.clone()));
         Ok(Self(Arc::new(Following {
             #[cfg(feature = "connection")]
-            connector: crate::connection::Connector::new(files.clone())?,
+            connector: crate::connection::Connector::new(files.clone()),
             shared,
             files,
         })))

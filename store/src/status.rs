@@ -4,8 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use chrono::{DateTime, SecondsFormat, Utc};
 use pagewake_recoverylog::{Bookmark, Position};
 use pagewake_vfs::Committed;
+use serde_json::{Value, json};
 
 use crate::pages::Image;
 use crate::site::Site;
@@ -113,4 +115,32 @@ impl Status {
             snapshot_bytes: site.shelf()?.stored_bytes()?,
         })
     }
+}
+
+/// What `status --json` and the extension's PRAGMA print.
+pub fn as_json(status: &Status) -> Value {
+    let time = |time| DateTime::<Utc>::from(time).to_rfc3339_opts(SecondsFormat::Micros, true);
+    let databases = status
+        .databases
+        .iter()
+        .map(|(name, bytes)| json!({ "name": name, "bytes": bytes }));
+    let snapshots = status
+        .snapshots
+        .iter()
+        .map(|(at, taken)| json!({ "position": at.get(), "time": time(*taken) }));
+    json!({
+        "store": status.store,
+        "log": status.log,
+        "role": status.role.to_string(),
+        "primary": status.primary,
+        "position": status.position.get(),
+        "time": time(status.time),
+        "horizon": status.horizon.get(),
+        "retain_seconds": status.retain.as_secs(),
+        "batch_atomic": status.batch_atomic,
+        "databases": databases.collect::<Value>(),
+        "snapshots": snapshots.collect::<Value>(),
+        "log_bytes": status.log_bytes,
+        "snapshot_bytes": status.snapshot_bytes,
+    })
 }

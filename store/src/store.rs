@@ -27,7 +27,7 @@ pub(crate) struct Open {
 impl Store {
     /// Names the store in `directory`.
     pub fn builder(directory: impl Into<PathBuf>) -> Builder {
-        Builder::new(directory.into())
+        Builder::new(directory.into(), crate::bundled_has_batch_atomic)
     }
 
     pub(crate) fn new(primary: Arc<Primary>) -> Result<Self> {
@@ -41,7 +41,7 @@ impl Store {
         let stream = Arc::new(Stream::new(primary.clone(), files, limits));
         Ok(Self(Arc::new(Open {
             #[cfg(feature = "connection")]
-            connector: crate::connection::Connector::new(stream.clone())?,
+            connector: crate::connection::Connector::new(stream.clone()),
             primary,
             stream,
         })))
@@ -55,9 +55,11 @@ impl Store {
     /// A handle that resolves once every commit made so far is acknowledged. Wait for it after a
     /// read, before you act on what you read outside the store.
     pub fn barrier(&self) -> Commit {
-        let recorder = &self.0.primary.recorder;
-        recorder.proceed();
-        Commit::new(recorder.clone(), None)
+        let primary = &self.0.primary;
+        let sealed = self.0.stream.seal_now().map_err(Error::from);
+        primary.recorder.proceed();
+        let failure = sealed.and_then(|()| primary.replica.check()).err();
+        Commit::new(primary.recorder.clone(), None).failing(failure)
     }
 
     /// Fails if the store has been closed, fenced or cut off from its log. It does no I/O.

@@ -55,6 +55,7 @@ pub fn prepare(site: &Site, claim: Claim) -> Result<Writing> {
     let writing = Writing(site.log.clone());
     if let Some(slot) = torn {
         site.set_aside_pages_that_end_at(slot);
+        site.shelf()?.give_up_snapshot_at(slot)?;
     }
     Ok(writing)
 }
@@ -99,9 +100,7 @@ pub fn hand_off(follower: &Follower) -> Result<Option<Arc<Recorder>>> {
         retain_seconds: settings
             .retain
             .map(|retain| retain.as_secs_f64().ceil() as u64),
-        batch_atomic: settings
-            .host_batch_atomic
-            .unwrap_or_else(crate::bundled_has_batch_atomic),
+        batch_atomic: (settings.has_batch_atomic)(),
     };
     let options = RecorderOptions {
         environment: settings.environment.clone(),

@@ -9,6 +9,7 @@ use crate::{Result, VfsError, names};
 pub struct OpenRequest<'a> {
     pub name: &'a str,
     pub create: bool,
+    pub read_only: bool,
     /// The parameters of a database's URI.
     pub parameters: &'a [(String, String)],
 }

@@ -42,18 +42,31 @@ pub(crate) fn has_batch_atomic() -> bool {
 
 /// One store's VFS. Each store has its own, which is how `ATTACH` knows where to look.
 pub(crate) struct Connector {
-    registration: Arc<Registration>,
+    files: Arc<dyn FileSystem>,
+    /// Made by the first connection. The loadable extension makes none, so its linker can leave the
+    /// bundled SQLite out.
+    registration: Mutex<Option<Arc<Registration>>>,
     /// Held by a writer while it waits for the lock, so that the one who has it cannot take it
     /// again and again.
     turnstile: Mutex<()>,
 }
 
 impl Connector {
-    pub fn new(files: Arc<dyn FileSystem>) -> Result<Self> {
-        Ok(Self {
-            registration: Registration::new(BUNDLED, None, files)?,
+    pub fn new(files: Arc<dyn FileSystem>) -> Self {
+        Self {
+            files,
+            registration: Mutex::new(None),
             turnstile: Mutex::new(()),
-        })
+        }
+    }
+
+    fn registration(&self) -> Result<Arc<Registration>> {
+        let mut slot = self.registration.lock();
+        let registration = match slot.take() {
+            Some(registration) => registration,
+            None => Registration::new(BUNDLED, None, self.files.clone())?,
+        };
+        Ok(slot.insert(registration).clone())
     }
 
     fn connect(&self, name: &str, owner: Owner) -> Result<Connection> {
@@ -65,8 +78,11 @@ impl Connector {
             OpenFlags::SQLITE_OPEN_CREATE,
             matches!(owner, Owner::Primary(_)),
         );
-        let mut sqlite =
-            rusqlite::Connection::open_with_flags_and_vfs(path, flags, self.registration.name())?;
+        let mut sqlite = rusqlite::Connection::open_with_flags_and_vfs(
+            path,
+            flags,
+            self.registration()?.name(),
+        )?;
         sqlite.busy_handler(Some(wait_for_lock))?;
         Ok(Connection { sqlite, owner })
     }

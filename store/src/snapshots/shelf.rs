@@ -10,7 +10,7 @@ use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{ObjectStore, ObjectStoreExt};
 use pagewake_proto::Manifest;
-use pagewake_recoverylog::{Backend, Location, Position, StoreId, runtime};
+use pagewake_recoverylog::{Backend, Bookmark, Location, Position, Slot, StoreId, runtime};
 use serde::{Deserialize, Serialize};
 
 use super::manifest;
@@ -129,6 +129,17 @@ impl Shelf {
     pub fn manifest(&self, name: &str) -> Result<Manifest> {
         let missing = || Error::damaged(format_args!("the snapshot manifest {name} is missing"));
         manifest::decode(name, &self.get(path(MANIFESTS, name))?.ok_or_else(missing)?)
+    }
+
+    /// For a last append that was cut off. No record follows it, so none counts such a snapshot.
+    pub fn give_up_snapshot_at(&self, torn: Slot) -> Result<()> {
+        let ends_there = |name: &String| {
+            (self.manifest(name)).is_ok_and(|found| Bookmark::from(&found.bookmark).slot == torn)
+        };
+        match self.manifests()?.into_iter().next().filter(ends_there) {
+            Some(name) => self.delete(path(MANIFESTS, &name)),
+            None => Ok(()),
+        }
     }
 
     pub fn stored_bytes(&self) -> Result<u64> {

@@ -14,6 +14,14 @@ use crate::{Builder, Error, ErrorKind, Result, Standby};
 /// How often a check starts again because a live primary changed the files under it.
 const MOST_RESTARTS: usize = 10;
 
+/// How SQLite says that a schema uses something that only its application registers.
+const LACKS: [&str; 4] = [
+    "no such collation",
+    "no such function",
+    "no such module",
+    "unknown function",
+];
+
 /// What a successful [`Builder::verify`] covered.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -28,7 +36,8 @@ pub struct Verified {
     pub blocks: u64,
     /// Whether there was a page directory inside the horizon to compare.
     pub page_directory: bool,
-    /// The databases that passed `integrity_check`.
+    /// The databases that passed `integrity_check`. One whose schema needs the application's own
+    /// collations or functions cannot take it, and is left out with a warning.
     pub databases: Vec<String>,
 }
 
@@ -95,8 +104,9 @@ fn verify(site: &Arc<Site>) -> Result<Verified> {
     verified.position = standby.position();
     verified.records = verified.position.get() - start.get();
     for name in standby.view()?.databases() {
-        check_integrity(&standby, name)?;
-        verified.databases.push(name.into());
+        if check_integrity(&standby, name)? {
+            verified.databases.push(name.into());
+        }
     }
     Ok(verified)
 }
@@ -148,13 +158,20 @@ fn compare(label: &str, copy: &Image, rebuilt: &Image) -> Result<u64> {
     Ok(blocks)
 }
 
-fn check_integrity(standby: &Standby, name: &str) -> Result<()> {
+/// Returns whether the check could run.
+fn check_integrity(standby: &Standby, name: &str) -> Result<bool> {
     let connection = standby.connect_to(name)?;
     let verdict = connection.query_row("PRAGMA integrity_check(1)", [], |row| {
         row.get::<_, String>(0)
     });
     match verdict.unwrap_or_else(|error| error.to_string()).as_str() {
-        "ok" => Ok(()),
+        "ok" => Ok(true),
+        lack if LACKS.iter().any(|start| lack.starts_with(start)) => {
+            tracing::warn!(
+                "integrity_check was not run on {name}, as it needs the application's own code: {lack}"
+            );
+            Ok(false)
+        }
         fault => Err(Error::damaged(format_args!(
             "{name} fails integrity_check: {fault}"
         ))),

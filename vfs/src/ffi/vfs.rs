@@ -92,6 +92,7 @@ unsafe extern "C" fn open(
             let file = registration.files.clone().open(&OpenRequest {
                 name: path,
                 create: flags & sqlite::SQLITE_OPEN_CREATE != 0,
+                read_only: flags & sqlite::SQLITE_OPEN_READONLY != 0,
                 parameters: &parameters,
             })?;
             if let Some(granted) = granted_flags.as_mut() {

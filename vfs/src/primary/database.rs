@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
 
-use super::Stream;
 use super::draft::{Draft, Private};
 use super::locks::{Held, Locks, WAL_WRITE_SLOT};
 use super::overlay::{Below, Overlay};
+use super::{Step, Stream};
 use crate::block::Blocks;
 use crate::{Control, File, Lock, Region, Result, ShmLock, VfsError, names};
 
@@ -49,6 +49,8 @@ pub struct DatabaseFile {
     wal_decided_at: Option<u64>,
     /// This connection may have written since its last commit point.
     has_loose_work: bool,
+    /// Its writes so far belong to a super-journal.
+    is_prepared: bool,
 }
 
 impl DatabaseFile {
@@ -60,6 +62,7 @@ impl DatabaseFile {
             before_batch: None,
             wal_decided_at: None,
             has_loose_work: false,
+            is_prepared: false,
         }
     }
 
@@ -144,6 +147,7 @@ impl File for DatabaseFile {
     }
 
     fn write(&mut self, bytes: &[u8], offset: u64) -> Result<()> {
+        self.is_prepared = false;
         self.check_private_room(bytes, offset)?;
         self.edit(|overlay, below| overlay.write(bytes, offset, below))
     }
@@ -196,6 +200,7 @@ impl File for DatabaseFile {
                 }
             }
             Control::Prepared(super_journal) => {
+                self.is_prepared = true;
                 stream
                     .draft
                     .lock()
@@ -207,7 +212,11 @@ impl File for DatabaseFile {
                     Lock::Shared => self.wal_decided_at.take(),
                     _ => self.database.decided_at.lock().take(),
                 };
-                return stream.commit(decided_at, false, |draft| draft.publish(name));
+                let step = match std::mem::take(&mut self.is_prepared) {
+                    true => Step::Tidies,
+                    false => Step::Commits,
+                };
+                return stream.commit(decided_at, step, |draft| draft.publish(name));
             }
         }
         Ok(())

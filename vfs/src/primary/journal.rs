@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::Stream;
 use super::database::Database;
-use crate::names::Role;
-use crate::{Control, File, Lock, Result};
+use crate::names::{self, Role};
+use crate::{Control, File, Lock, Result, VfsError};
 
 pub struct JournalFile {
     stream: Arc<Stream>,
@@ -28,6 +28,20 @@ impl JournalFile {
     }
 }
 
+/// An ordinary file's journal would name a super-journal that its own VFS cannot see. After a
+/// crash SQLite would take that for a commit, and leave the file half written.
+fn refuse_ordinary_file(entry: &[u8]) -> Result<()> {
+    let journal = String::from_utf8_lossy(entry.strip_suffix(b"\0").unwrap_or(entry));
+    let is_on_disk = || std::fs::metadata(&*journal).is_ok_and(|found| found.len() > 0);
+    if journal.starts_with('/') && is_on_disk() {
+        return Err(VfsError::CannotOpen(format!(
+            "one transaction cannot write both the store and the ordinary file {}: use two",
+            names::role(&journal).1
+        )));
+    }
+    Ok(())
+}
+
 impl File for JournalFile {
     fn read(&mut self, buffer: &mut [u8], offset: u64) -> Result<usize> {
         self.stream.read(&self.name, buffer, offset)
@@ -45,6 +59,9 @@ impl File for JournalFile {
         // We declare safe appends, so a live header always has its magic: zeros retire a journal.
         if self.role == Role::Journal && offset == 0 && bytes.first() == Some(&0) {
             return self.truncate(0);
+        }
+        if self.role == Role::SuperJournal {
+            refuse_ordinary_file(bytes)?;
         }
         let volume = &*self.stream.volume;
         volume.check()?;

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::Stream;
 use super::database::DatabaseFile;
 use super::journal::JournalFile;
+use super::{Step, Stream};
 use crate::names::{self, Role};
 use crate::readonly::JOURNAL_MAGIC;
 use crate::{Control, File, Lock, Result, VfsError};
@@ -59,7 +59,7 @@ impl Stream {
         if self.size(name)? == 0 {
             return Err(names::missing(name));
         }
-        self.commit(None, false, |draft| {
+        self.commit(None, Step::Commits, |draft| {
             draft.delete(name);
             draft.delete(&names::journal(name));
             draft.delete(&names::wal(name));

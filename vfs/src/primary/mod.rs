@@ -92,8 +92,18 @@ pub struct Stream {
 struct Deferral {
     stream: usize,
     receipt: Option<Receipt>,
-    /// A super-journal has committed. The records that follow only tidy up.
+    /// The receipt is a super-journal's.
     settled: bool,
+}
+
+/// What a commit point does for its transaction.
+#[derive(Clone, Copy, PartialEq)]
+enum Step {
+    Commits,
+    /// Deletes a super-journal, and so commits several databases.
+    Settles,
+    /// Follows that deletion. The transaction stands whatever becomes of this record.
+    Tidies,
 }
 
 thread_local! {
@@ -154,6 +164,16 @@ impl Stream {
         Ok(())
     }
 
+    /// As [`Self::seal`], without waiting for room. A WAL commit can be read before its commit
+    /// point has come, and this gives it a place in the log.
+    pub fn seal_now(&self) -> Result<()> {
+        let mut draft = self.draft.lock();
+        if draft.has_open_changes() {
+            self.seal_draft(&mut draft, false)?;
+        }
+        Ok(())
+    }
+
     fn seal_draft(&self, draft: &mut Draft, commit: bool) -> Result<Ticket> {
         self.seals.fetch_add(1, Ordering::Relaxed);
         self.volume.append(draft.seal(), commit)
@@ -171,7 +191,7 @@ impl Stream {
     fn commit(
         &self,
         decided_at: Option<u64>,
-        settles: bool,
+        step: Step,
         last_step: impl FnOnce(&mut Draft),
     ) -> Result<()> {
         let admitted = self.volume.admit();
@@ -191,10 +211,10 @@ impl Stream {
         self.commits.fetch_add(1, Ordering::Relaxed);
         match DEFERRAL.get() {
             Some(deferral) if deferral.stream == std::ptr::from_ref(self).addr() => {
-                if !deferral.settled {
+                if !(deferral.settled && step == Step::Tidies) {
                     DEFERRAL.set(Some(Deferral {
                         receipt: Some(receipt),
-                        settled: settles,
+                        settled: step == Step::Settles,
                         ..deferral
                     }));
                 }
@@ -283,7 +303,7 @@ impl FileSystem for Stream {
             // SQLite asks for durability only when this deletion is the commit. It ignores every
             // error after it, so the wait for the log has to be here.
             (Role::SuperJournal, _) if durably => {
-                return self.commit(None, true, |draft| {
+                return self.commit(None, Step::Settles, |draft| {
                     draft.delete(name);
                     draft.publish_prepared(name);
                 });
