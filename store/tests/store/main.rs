@@ -1,0 +1,8 @@
+//! The store as a whole: real SQLite, RocksDB and log files, with plain SQLite as the oracle.
+//!
+//! `make test` runs these twice, on a SQLite with batch-atomic writes and on one without.
+
+mod commits;
+mod differential;
+mod support;
+mod write_path;

@@ -1,0 +1,114 @@
+//! The real file log, which a test can stall or cut off.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use pagewake_recoverylog::file::{FileLog, FileLogLimits, RealDisk};
+use pagewake_recoverylog::{Appended, Backend, LeaseCell, LogError, Result, Slot, SnapshotPlace};
+use parking_lot::{Condvar, Mutex};
+
+use super::PATIENCE;
+
+/// Large records travel in parts, and a little writing is enough to trim.
+const LIMITS: FileLogLimits = FileLogLimits {
+    slot_bytes: 64 << 10,
+    segment_bytes: 128 << 10,
+};
+
+pub struct FaultyLog {
+    log: FileLog,
+    state: Mutex<State>,
+    resumed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    is_stalled: bool,
+    appends: usize,
+    /// From this count of appends on, all fail. The first still lands if the flag is set.
+    failure: Option<(usize, bool)>,
+}
+
+impl FaultyLog {
+    pub fn new(path: PathBuf) -> Arc<Self> {
+        Arc::new(Self {
+            log: FileLog::on_disk(Arc::new(RealDisk), path, LIMITS),
+            state: Mutex::default(),
+            resumed: Condvar::new(),
+        })
+    }
+
+    /// Makes appends wait until [`Self::resume`].
+    pub fn stall(&self) {
+        self.state.lock().is_stalled = true;
+    }
+
+    pub fn resume(&self) {
+        self.state.lock().is_stalled = false;
+        self.resumed.notify_all();
+    }
+
+    /// Lets `appends` more through and fails the rest, of which the first may land all the same.
+    pub fn fail_after(&self, appends: usize, next_lands: bool) {
+        let mut state = self.state.lock();
+        state.failure = Some((state.appends + appends, next_lands));
+    }
+
+    /// How many appends have begun.
+    pub fn appends(&self) -> usize {
+        self.state.lock().appends
+    }
+}
+
+impl Backend for FaultyLog {
+    fn append(&self, slot: Slot, bytes: Bytes) -> Result<Appended> {
+        let mut state = self.state.lock();
+        let earlier = state.appends;
+        state.appends += 1;
+        self.resumed
+            .wait_while_for(&mut state, |state| state.is_stalled, PATIENCE);
+        let failure = state.failure.filter(|(from, _)| earlier >= *from);
+        drop(state);
+        let Some((from, lands)) = failure else {
+            return self.log.append(slot, bytes);
+        };
+        if lands && earlier == from {
+            self.log.append(slot, bytes)?;
+        }
+        Err(LogError::Io("the test cut the log off".into()))
+    }
+
+    fn max_slot_bytes(&self) -> usize {
+        self.log.max_slot_bytes()
+    }
+
+    fn prepare_to_write(&self, holder: &str) -> Result<Option<Slot>> {
+        self.log.prepare_to_write(holder)
+    }
+
+    fn release(&self) {
+        self.log.release();
+    }
+
+    fn read(&self, from: Slot, wait: Duration) -> Result<Vec<Bytes>> {
+        self.log.read(from, wait)
+    }
+
+    fn trim(&self, below: Slot) -> Result<()> {
+        self.log.trim(below)
+    }
+
+    fn stored_bytes(&self) -> Result<u64> {
+        self.log.stored_bytes()
+    }
+
+    fn lease(&self) -> Option<&dyn LeaseCell> {
+        self.log.lease()
+    }
+
+    fn snapshot_place(&self) -> Result<SnapshotPlace> {
+        self.log.snapshot_place()
+    }
+}
