@@ -17,6 +17,11 @@ pub trait Environment: Send + Sync {
     /// Runs `task` later, never inside this call. Whoever needs a task's result before it has
     /// started does the work itself, so a task may be put off for any time.
     fn spawn(&self, task: Task);
+    /// This process, for people to read.
+    fn node(&self) -> String {
+        let host = gethostname::gethostname();
+        format!("process {} on {}", std::process::id(), host.display())
+    }
 }
 
 /// The real machine. All stores of a process share its threads, and an idle store holds none.
