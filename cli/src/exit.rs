@@ -1,33 +1,51 @@
 //! From an outcome to a message and an exit status.
 
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
 
 use pagewake::ErrorKind;
 
+use crate::diagnostics;
+
 const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
 const FENCED: u8 = 3;
+/// What a shell reports for a process that SIGPIPE ended.
+const CUT_SHORT: u8 = 141;
+
+/// A fault in the arguments that shows only when they are used.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadUsage(pub String);
+
+/// Nobody reads the output any more, and there was work left to do.
+#[derive(Debug, thiserror::Error)]
+#[error("the output was closed")]
+pub struct CutShort;
 
 pub fn report(outcome: anyhow::Result<()>) -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever read the output has all that they wanted.
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) if error.is::<CutShort>() => CUT_SHORT.into(),
         Err(error) => {
-            let _ = writeln!(io::stderr(), "error: {error:#}");
+            diagnostics::error(format_args!("{error:#}"));
             error.chain().find_map(status).unwrap_or(FAILED).into()
         }
     }
 }
 
-fn is_closed_pipe(error: &anyhow::Error) -> bool {
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error
         .downcast_ref::<io::Error>()
         .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 fn status(error: &(dyn std::error::Error + 'static)) -> Option<u8> {
+    if error.is::<BadUsage>() {
+        return Some(BAD_USAGE);
+    }
     if let Some(error) = error.downcast_ref::<pagewake_etl::Error>() {
         return Some(match error.kind() {
             pagewake_etl::ErrorKind::Config => BAD_USAGE,

@@ -1,10 +1,13 @@
 //! The `pagewake` command. It is a library only so that tests and benchmarks can embed it.
 
+mod completions;
 mod diagnostics;
 mod exit;
+mod health;
 mod jobs;
 mod log;
 mod maintain;
+mod metrics;
 mod open;
 mod progress;
 mod sql;
@@ -12,6 +15,7 @@ mod status;
 mod transfer;
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -19,10 +23,24 @@ use clap::{Parser, Subcommand};
 /// SQLite whose commits survive the loss of the machine
 #[derive(Parser)]
 #[command(name = "pagewake", version, max_term_width = 100)]
-#[command(after_help = "Exit status: 0 done, 1 failed, 2 bad usage or configuration, 3 fenced.")]
+#[command(after_help = "\
+Examples:
+  pagewake sync shop.db ./shop --log file:///mnt/safe/shop
+  pagewake sql ./shop \"SELECT count(*) FROM orders\"
+  pagewake status ./shop
+
+Exit status: 0 done, 1 failed, 2 bad usage or configuration, 3 fenced.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// Serve /metrics and /health at this address, such as 127.0.0.1:9464
+    #[arg(long, global = true, help_heading = "Diagnostics")]
+    #[arg(value_name = "HOST:PORT", value_parser = metrics::parse_address)]
+    metrics: Option<SocketAddr>,
+    /// How to write messages and traces on standard error. RUST_LOG chooses the traces
+    #[arg(long, global = true, help_heading = "Diagnostics")]
+    #[arg(value_name = "FORMAT", default_value = "text")]
+    trace_format: diagnostics::Format,
 }
 
 #[derive(Subcommand)]
@@ -47,13 +65,23 @@ enum Command {
     Verify(maintain::Verify),
     /// Delete one database of a store and free its space
     Remove(maintain::Remove),
+    /// Print a completion script for a shell
+    Completions(completions::Completions),
 }
 
 /// Runs the command line `arguments`, whose first is the program's name.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let cli = Cli::parse_from(arguments);
-    diagnostics::start();
-    exit::report(match cli.command {
+    diagnostics::start(cli.trace_format);
+    let serving = cli.metrics.map_or(Ok(()), metrics::serve);
+    let outcome = serving.and_then(|()| perform(cli.command));
+    // A command that failed has left its store open, and this lets go of it.
+    health::forget();
+    exit::report(outcome)
+}
+
+fn perform(command: Command) -> anyhow::Result<()> {
+    match command {
         Command::Sql(command) => command.run(),
         Command::Jobs(command) => command.run(),
         Command::Import(command) => command.run(),
@@ -64,5 +92,6 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Restore(command) => command.run(),
         Command::Verify(command) => command.run(),
         Command::Remove(command) => command.run(),
-    })
+        Command::Completions(command) => command.run(),
+    }
 }

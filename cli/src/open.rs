@@ -7,7 +7,8 @@ use bytesize::ByteSize;
 use clap::Args;
 use pagewake::{Builder, Cache, Standby, Store};
 
-use crate::progress;
+use crate::health::{self, Node};
+use crate::{diagnostics, progress};
 
 /// For every command that names a store.
 #[derive(Args)]
@@ -39,6 +40,12 @@ impl Locate {
         }
         builder
     }
+
+    pub fn open_read_only(&self, store: &Path) -> pagewake::Result<Standby> {
+        let reader = self.builder(store).open_read_only()?;
+        health::watch(Node::Reader(reader.clone()));
+        Ok(reader)
+    }
 }
 
 /// For a command that only reads, and so works beside a live primary.
@@ -53,7 +60,7 @@ pub struct Reading {
 
 impl Reading {
     pub fn open(&self, store: &Path) -> pagewake::Result<Standby> {
-        self.locate.builder(store).open_read_only()
+        self.locate.open_read_only(store)
     }
 }
 
@@ -102,13 +109,24 @@ impl Writing {
         if let Some(timeout) = self.commit_timeout {
             builder = builder.commit_timeout(timeout);
         }
-        if !self.standby {
-            return builder.takeover(self.takeover).open();
-        }
-        let standby = builder.open_standby()?;
-        eprintln!("standing by at position {}", standby.position());
-        let store = standby.promote()?;
-        eprintln!("took over at position {}", store.position());
+        let store = if self.standby {
+            stand_by(builder)?
+        } else {
+            builder.takeover(self.takeover).open()?
+        };
+        health::watch(Node::Primary(store.clone()));
         Ok(store)
     }
+}
+
+fn stand_by(builder: Builder) -> pagewake::Result<Store> {
+    let standby = builder.open_standby()?;
+    health::watch(Node::Standby(standby.clone()));
+    diagnostics::say(format_args!(
+        "standing by at position {}",
+        standby.position()
+    ));
+    let store = standby.promote()?;
+    diagnostics::say(format_args!("took over at position {}", store.position()));
+    Ok(store)
 }

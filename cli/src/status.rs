@@ -2,18 +2,22 @@
 
 use std::io::{Write, stdout};
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
-use humantime::{format_duration, format_rfc3339_micros, format_rfc3339_seconds};
-use serde_json::{Value, json};
+use humantime::{format_duration, format_rfc3339_seconds};
+use indicatif::HumanDuration;
+use serde_json::json;
 
 use crate::jobs;
 use crate::open::Reading;
 
 #[derive(Args)]
-#[command(after_help = "Example:\n  pagewake status ./shop --json")]
+#[command(
+    after_help = "Examples:\n  pagewake status ./shop\n  pagewake status ./shop --json | jq .position"
+)]
 pub struct Status {
     /// The store's directory
     store: PathBuf,
@@ -31,7 +35,7 @@ impl Status {
         let jobs = jobs::status::read(&reader, &status)?;
         let mut out = stdout().lock();
         if self.json {
-            let mut object = as_json(&status);
+            let mut object = pagewake::internals::status_json(&status);
             object["jobs"] = json!(jobs);
             writeln!(out, "{object}")?;
         } else {
@@ -46,37 +50,10 @@ impl Status {
     }
 }
 
-fn as_json(status: &pagewake::Status) -> Value {
-    let time = |time| format_rfc3339_micros(time).to_string();
-    let databases = status
-        .databases
-        .iter()
-        .map(|(name, bytes)| json!({ "name": name, "bytes": bytes }));
-    let snapshots = status
-        .snapshots
-        .iter()
-        .map(|(at, taken)| json!({ "position": at.get(), "time": time(*taken) }));
-    json!({
-        "store": status.store,
-        "log": status.log,
-        "role": status.role.to_string(),
-        "primary": status.primary,
-        "position": status.position.get(),
-        "time": time(status.time),
-        "horizon": status.horizon.get(),
-        "retain_seconds": status.retain.as_secs(),
-        "batch_atomic": status.batch_atomic,
-        "databases": databases.collect::<Value>(),
-        "snapshots": snapshots.collect::<Value>(),
-        "log_bytes": status.log_bytes,
-        "snapshot_bytes": status.snapshot_bytes,
-    })
-}
-
 fn as_lines(status: &pagewake::Status) -> Vec<(&'static str, String)> {
     let primary = match &status.primary {
-        Some(node) => format!("{node}, which has not closed the store"),
-        None => "none".into(),
+        Some(node) => format!("{node}, unless it has died"),
+        None => "none: the store is closed".into(),
     };
     let retained = match status.retain.is_zero() {
         true => String::new(),
@@ -84,30 +61,24 @@ fn as_lines(status: &pagewake::Status) -> Vec<(&'static str, String)> {
     };
     let snapshots = match status.snapshots.last() {
         Some((position, time)) => format!(
-            "{} in {}, the newest at position {position} ({})",
+            "{} in {}, the newest at position {position}, {}",
             status.snapshots.len(),
             ByteSize(status.snapshot_bytes),
-            format_rfc3339_seconds(*time)
+            ago(*time)
         ),
         None => "none".into(),
     };
+    let log_bytes = ByteSize(status.log_bytes);
     let mut lines = vec![
         ("store", status.store.clone()),
-        ("role", status.role.to_string()),
+        ("role", format!("{} (this command)", status.role)),
         ("primary", primary),
         (
             "position",
-            format!(
-                "{} ({})",
-                status.position,
-                format_rfc3339_seconds(status.time)
-            ),
+            format!("{}, {}", status.position, ago(status.time)),
         ),
         ("horizon", format!("{}{retained}", status.horizon)),
-        (
-            "log",
-            format!("{} at {}", ByteSize(status.log_bytes), status.log),
-        ),
+        ("log", format!("{log_bytes} at {}", status.log)),
         ("snapshots", snapshots),
     ];
     lines.extend(
@@ -117,4 +88,9 @@ fn as_lines(status: &pagewake::Status) -> Vec<(&'static str, String)> {
             .map(|(name, bytes)| ("database", format!("{name}, {}", ByteSize(*bytes)))),
     );
     lines
+}
+
+fn ago(time: SystemTime) -> String {
+    let age = HumanDuration(time.elapsed().unwrap_or_default());
+    format!("{age} ago ({})", format_rfc3339_seconds(time))
 }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
 
+use crate::diagnostics;
 use crate::open::{Reading, Writing};
 
 #[derive(Args)]
@@ -29,7 +30,7 @@ impl Import {
         let store = self.writing.open(&self.store)?;
         let bytes = store.import(&self.db, &self.file)?;
         store.close()?;
-        eprintln!("imported {} as {}", ByteSize(bytes), self.db);
+        diagnostics::say(format_args!("imported {} as {}", ByteSize(bytes), self.db));
         Ok(())
     }
 }
@@ -54,7 +55,11 @@ impl Export {
             .reading
             .open(&self.store)?
             .export(&self.db, &self.file)?;
-        eprintln!("exported {} to {}", ByteSize(bytes), self.file.display());
+        diagnostics::say(format_args!(
+            "exported {} to {}",
+            ByteSize(bytes),
+            self.file.display()
+        ));
         Ok(())
     }
 }

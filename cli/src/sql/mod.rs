@@ -1,5 +1,6 @@
 //! `sql`.
 
+mod dot;
 mod output;
 mod prompt;
 pub mod script;
@@ -14,10 +15,11 @@ use pagewake::rusqlite::types::ValueRef;
 
 use self::output::{Format, Printer};
 use crate::open::Writing;
+use crate::{diagnostics, exit};
 
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  pagewake sql ./shop \"SELECT count(*) FROM orders\"\n  \
+    after_help = "Examples:\n  pagewake sql ./shop\n  pagewake sql ./shop \"SELECT count(*) FROM orders\"\n  \
     pagewake sql ./shop < schema.sql\n  pagewake sql ./shop --read-only --csv \"SELECT * FROM orders\""
 )]
 pub struct Sql {
@@ -53,7 +55,7 @@ fn parse_sql(text: &str) -> Result<String, &'static str> {
 impl Sql {
     pub fn run(self) -> Result<()> {
         if self.read_only {
-            let reader = self.writing.locate.builder(&self.store).open_read_only()?;
+            let reader = self.writing.locate.open_read_only(&self.store)?;
             return self.session(reader.connect_to(&self.db)?);
         }
         let store = self.writing.open(&self.store)?;
@@ -75,7 +77,7 @@ impl Sql {
             None => session.run_script(stdin().lock())?,
         }
         if !session.connection.is_autocommit() {
-            eprintln!("warning: the input ended inside a transaction, which was rolled back");
+            diagnostics::warn("the input ended inside a transaction, which was rolled back");
         }
         Ok(())
     }
@@ -86,17 +88,36 @@ struct Session {
     format: Format,
 }
 
+enum Next {
+    Continue,
+    Quit,
+}
+
 impl Session {
     fn run_script(&self, input: impl Read) -> Result<()> {
-        for statement in script::statements(input) {
-            let statement = statement?;
-            self.run(&statement.sql)
-                .with_context(|| format!("line {}", statement.line))?;
+        let mut statements = script::statements(input);
+        while let Some(statement) = statements.next().transpose()? {
+            match self.run(&statement.sql) {
+                Ok(Next::Continue) => {}
+                Ok(Next::Quit) => break,
+                // Success would say that the rest had run.
+                Err(error) if exit::is_closed_pipe(&error) && statements.next().is_some() => {
+                    return Err(exit::CutShort.into());
+                }
+                Err(error) => return Err(error).context(format!("line {}", statement.line)),
+            }
         }
         Ok(())
     }
 
-    fn run(&self, sql: &str) -> Result<()> {
+    fn run(&self, statement: &str) -> Result<Next> {
+        match statement.strip_prefix('.') {
+            Some(command) => dot::run(&self.connection, command),
+            None => self.run_sql(statement).map(|()| Next::Continue),
+        }
+    }
+
+    fn run_sql(&self, sql: &str) -> Result<()> {
         let mut statement = self.connection.prepare(sql).map_err(without_sql)?;
         anyhow::ensure!(
             statement.parameter_count() == 0,

@@ -4,12 +4,14 @@ use std::borrow::Cow;
 use std::io::{Write, stdout};
 
 use anyhow::Result;
-use comfy_table::{Table, presets};
+use comfy_table::{ContentArrangement, Table, presets};
 use pagewake::rusqlite::{self, types::ValueRef};
+use terminal_size::{Width, terminal_size};
 
 const FLUSH_BYTES: usize = 64 << 10;
 /// A table's widths need all of its rows, so a long result is drawn as several.
 const TABLE_ROWS: usize = 1000;
+const MIN_COLUMN_WIDTH: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {
@@ -68,9 +70,13 @@ impl Printer {
             }
             Format::Csv => csv::Writer::from_writer(out)
                 .write_record(texts()?.iter().map(|text| text.as_bytes()))?,
-            Format::Table => self
-                .table_rows
-                .push(texts()?.iter().map(|text| printable(text)).collect()),
+            Format::Table => {
+                let cells = values.iter().map(|value| match value {
+                    ValueRef::Null => Ok("NULL".into()),
+                    _ => Ok(printable(&text(*value)?)),
+                });
+                self.table_rows.push(cells.collect::<Result<_>>()?);
+            }
             Format::Json => {
                 out.extend(if self.rows == 0 { "[" } else { ",\n" }.bytes());
                 for (index, (column, value)) in self.columns.iter().zip(values).enumerate() {
@@ -103,6 +109,13 @@ impl Printer {
         if !self.table_rows.is_empty() {
             let mut table = Table::new();
             table.load_preset(presets::UTF8_FULL_CONDENSED);
+            // Where the columns could not be read anyway, the lines are left to run over.
+            if let Some((Width(width), _)) = terminal_size()
+                && usize::from(width) >= self.columns.len() * MIN_COLUMN_WIDTH
+            {
+                table.set_width(width);
+                table.set_content_arrangement(ContentArrangement::Dynamic);
+            }
             table.set_header(self.columns.iter().map(|column| printable(column)));
             writeln!(
                 self.pending,
@@ -138,7 +151,7 @@ fn text(value: ValueRef<'_>) -> Result<Cow<'_, str>> {
 }
 
 /// Stored text must not be able to steer the terminal.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.replace(
         |character: char| character.is_control() && character != '\n',
         " ",

@@ -1,39 +1,46 @@
 //! The interactive prompt.
 
-use std::io::{Write, stdout};
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+use pagewake::ErrorKind;
+use rustyline::config::Behavior;
 use rustyline::error::ReadlineError;
 use rustyline::{Config, DefaultEditor};
+use signal_hook::consts::SIGINT;
+use signal_hook::iterator::Signals;
 
-use super::Session;
 use super::script::Splitter;
+use super::{Next, Session};
+use crate::{diagnostics, exit};
 
 const HISTORY_FILE: &str = ".pagewake_history";
-const HELP: &str = "\
-.tables [PATTERN]   list tables and views
-.schema [PATTERN]   show their CREATE statements
-.quit               leave, as Ctrl-D does
-A statement ends with a semicolon. A line that starts with a space stays out of the history.";
+const HISTORY_ENTRIES: usize = 1000;
+const IMPATIENT_PRESSES: usize = 3;
+const IMPATIENCE: Duration = Duration::from_secs(1);
 
 pub fn run(session: &Session) -> Result<()> {
-    let mut editor =
-        DefaultEditor::with_config(Config::builder().history_ignore_space(true).build())?;
+    // The terminal, not standard output, which may be a file that is to hold only results.
+    let config = Config::builder()
+        .behavior(Behavior::PreferTerm)
+        .history_ignore_space(true)
+        .max_history_size(HISTORY_ENTRIES)?;
+    let mut editor = DefaultEditor::with_config(config.build())?;
     let history = std::env::home_dir().map(|home| home.join(HISTORY_FILE));
     // History is a convenience: a missing or unwritable file stops nothing.
     let _ = history.as_ref().map(|path| editor.load_history(path));
-    eprintln!(
-        "Pagewake {}. Type .help for help.",
-        env!("CARGO_PKG_VERSION")
-    );
+    interrupt_on_signal(session)?;
+    let version = env!("CARGO_PKG_VERSION");
+    diagnostics::say(format_args!("Pagewake {version}. Type .help for help."));
     let (mut splitter, mut entry) = (Splitter::default(), String::new());
     loop {
-        let line = match editor.readline(if entry.is_empty() {
+        let prompt = if entry.is_empty() {
             "pagewake> "
         } else {
             "     ...> "
-        }) {
-            Ok(line) => line,
+        };
+        let line = match editor.readline(prompt) {
+            Ok(line) => line + "\n",
             Err(ReadlineError::Interrupted) => {
                 (splitter, entry) = Default::default();
                 continue;
@@ -41,31 +48,16 @@ pub fn run(session: &Session) -> Result<()> {
             Err(ReadlineError::Eof) => return Ok(()),
             Err(error) => return Err(error.into()),
         };
-        let outcome = match line.trim().strip_prefix('.').filter(|_| entry.is_empty()) {
-            Some("quit" | "exit") => return Ok(()),
-            Some(command) => dot_command(session, command),
-            None => line
-                .bytes()
-                .chain([b'\n'])
-                .try_for_each(|byte| match splitter.push(byte)? {
-                    Some(statement) => session.run(&statement.sql),
-                    None => Ok(()),
-                }),
-        };
-        if let Err(error) = outcome {
-            splitter = Splitter::default();
-            let kind = error
-                .downcast_ref::<pagewake::Error>()
-                .map(pagewake::Error::kind);
-            if matches!(
-                kind,
-                Some(pagewake::ErrorKind::Fenced | pagewake::ErrorKind::OutcomeUnknown)
-            ) {
-                return Err(error);
+        match run_line(session, &mut splitter, &line) {
+            Ok(Next::Continue) => {}
+            Ok(Next::Quit) => return Ok(()),
+            Err(error) if ends_session(&error) => return Err(error),
+            Err(error) => {
+                splitter = Splitter::default();
+                diagnostics::error(format_args!("{error:#}"));
             }
-            eprintln!("error: {error:#}");
         }
-        entry.extend([&line, "\n"]);
+        entry.push_str(&line);
         if !splitter.is_inside_statement() {
             if !may_hold_key(&entry) {
                 editor.add_history_entry(entry.trim_end())?;
@@ -76,28 +68,44 @@ pub fn run(session: &Session) -> Result<()> {
     }
 }
 
+fn run_line(session: &Session, splitter: &mut Splitter, line: &str) -> Result<Next> {
+    for byte in line.bytes() {
+        if let Some(statement) = splitter.push(byte)?
+            && let Next::Quit = session.run(&statement.sql)?
+        {
+            return Ok(Next::Quit);
+        }
+    }
+    Ok(Next::Continue)
+}
+
+fn ends_session(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(pagewake::Error::kind);
+    exit::is_closed_pipe(error)
+        || matches!(kind, Some(ErrorKind::Fenced | ErrorKind::OutcomeUnknown))
+}
+
+/// Ctrl-C stops the statement and not the session. A wait for the log cannot be stopped, so a few
+/// presses in quick succession end the process after all.
+fn interrupt_on_signal(session: &Session) -> Result<()> {
+    let statement = session.connection.get_interrupt_handle();
+    let mut signals = Signals::new([SIGINT])?;
+    std::thread::spawn(move || {
+        let mut presses = Vec::new();
+        for signal in signals.forever() {
+            statement.interrupt();
+            presses.retain(|press: &Instant| press.elapsed() < IMPATIENCE);
+            presses.push(Instant::now());
+            if presses.len() >= IMPATIENT_PRESSES {
+                let _ = signal_hook::low_level::emulate_default_handler(signal);
+            }
+        }
+    });
+    Ok(())
+}
+
 /// SQLCipher takes its key in `PRAGMA key`, `PRAGMA rekey` and `ATTACH … KEY`.
 fn may_hold_key(sql: &str) -> bool {
     let sql = sql.to_lowercase();
     sql.contains("key") && (sql.contains("pragma") || sql.contains("attach"))
-}
-
-fn dot_command(session: &Session, command: &str) -> Result<()> {
-    let (name, pattern) = command
-        .split_once(char::is_whitespace)
-        .unwrap_or((command, "%"));
-    let query = match name {
-        "help" => return Ok(writeln!(stdout(), "{HELP}")?),
-        "tables" => {
-            "SELECT iif(schema = 'main', name, schema || '.' || name) FROM pragma_table_list \
-             WHERE name LIKE ?1 AND name NOT GLOB 'sqlite_*' ORDER BY 1"
-        }
-        "schema" => "SELECT sql || ';' FROM sqlite_schema WHERE tbl_name LIKE ?1 AND sql NOT NULL",
-        _ => bail!("there is no command .{name}: try .help"),
-    };
-    let mut statement = session.connection.prepare(query)?;
-    for line in statement.query_map([pattern.trim()], |row| row.get::<_, String>(0))? {
-        writeln!(stdout(), "{}", line?)?;
-    }
-    Ok(())
 }

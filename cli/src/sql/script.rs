@@ -43,6 +43,8 @@ enum Lexeme {
     Quoted(u8),
     LineComment,
     BlockComment,
+    /// A command such as `.tables`, which ends with its line.
+    DotCommand,
 }
 
 /// Semicolons inside `CREATE TRIGGER` end nothing, until one follows `; END`.
@@ -87,6 +89,15 @@ impl Splitter {
         );
         self.text.push(byte);
         let is_end = match (self.lexeme, self.half.take(), byte) {
+            (Lexeme::Code, None, b'.') if self.first_line.is_none() && self.word.is_empty() => {
+                (self.lexeme, self.first_line) = (Lexeme::DotCommand, Some(line));
+                self.text = vec![byte];
+                false
+            }
+            (Lexeme::DotCommand, _, b'\n') => {
+                self.lexeme = Lexeme::Code;
+                true
+            }
             (Lexeme::Code, half, _) => self.scan_code(half, byte),
             (Lexeme::BlockComment, _, b'*') => self.half.replace(byte).is_some(),
             (lexeme, half, _) => {
@@ -204,6 +215,18 @@ mod tests {
         assert_eq!(
             split(";\r\n-- one\r\n;\r\nSELECT 1;; /* two"),
             [(4, "SELECT 1;".into())]
+        );
+    }
+
+    #[test]
+    fn a_dot_command_ends_with_its_line() {
+        assert_eq!(
+            split("-- one\n .schema it's; x\r\nSELECT a\n.b;\n.tables"),
+            [
+                (2, ".schema it's; x".into()),
+                (3, "SELECT a\n.b;".into()),
+                (5, ".tables".into())
+            ]
         );
     }
 

@@ -1,13 +1,14 @@
 //! The store's own commands, as a user runs them.
 
+mod comfort;
+
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
 use std::process::Child;
 
 use pagewake_tests::compare::sqlite3;
 use serde_json::{Value, json};
 
-use crate::command::Sandbox;
+use crate::command::{Sandbox, converse};
 
 const TABLE: &str = "CREATE TABLE t (a, b); INSERT INTO t VALUES (1, 'x,\"y\"'), (NULL, 2.5)";
 
@@ -18,9 +19,7 @@ fn status(sandbox: &Sandbox, store: &str) -> Value {
 /// A `sql` command that has run `sql` and waits for more.
 fn live_writer(sandbox: &Sandbox, arguments: &[&str], sql: &str) -> Child {
     let mut child = sandbox.command(arguments).spawn().unwrap();
-    write!(child.stdin.as_mut().unwrap(), "{sql}; SELECT 'done';").unwrap();
-    let mut lines = BufReader::new(child.stdout.as_mut().unwrap()).lines();
-    assert!(lines.any(|line| line.unwrap() == "done"));
+    converse(&mut child, sql);
     child
 }
 

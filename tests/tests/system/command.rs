@@ -1,8 +1,8 @@
 //! Runs the real command in a scratch directory.
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
-use std::process::{Command, Output, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 
 pub const PAGEWAKE: &str = env!("CARGO_BIN_EXE_pagewake-under-test");
 
@@ -19,7 +19,12 @@ impl Sandbox {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(PAGEWAKE);
+        self.program(PAGEWAKE, arguments)
+    }
+
+    /// Any program, with all three streams piped.
+    pub fn program(&self, program: &str, arguments: &[&str]) -> Command {
+        let mut command = Command::new(program);
         command
             .args(arguments)
             .current_dir(&self.0)
@@ -66,4 +71,19 @@ impl Sandbox {
             "{arguments:?}: {message}"
         );
     }
+}
+
+/// Sends `sql` to a child that reads SQL, and returns what it has printed once that has run.
+#[track_caller]
+pub fn converse(child: &mut Child, sql: &str) -> String {
+    writeln!(child.stdin.as_mut().unwrap(), "{sql};\nSELECT 'done';").unwrap();
+    let mut printed = String::new();
+    for line in BufReader::new(child.stdout.as_mut().unwrap()).lines() {
+        match line.unwrap().as_str() {
+            "done" => return printed,
+            line => printed.extend([line, "\n"]),
+        }
+    }
+    let errors = child.stderr.take().map(std::io::read_to_string);
+    panic!("the child ended during {sql}: {errors:?}");
 }
