@@ -1,0 +1,219 @@
+//! A database file: finds its store, and then passes each call on.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use pagewake_vfs::{Control, File, Lock, OpenRequest, Region, Result, ShmLock, VfsError, names};
+
+use crate::diagnostics::reported;
+use crate::options::Options;
+use crate::router::{self, Route};
+use crate::stores::{self, Tenancy};
+use crate::{journal, process, refusal};
+
+const PRAGMA_PREFIX: &str = "pagewake_";
+
+pub struct DatabaseFile {
+    route: Route,
+    /// As the user gave it.
+    path: String,
+    create: bool,
+    options: Options,
+    state: State,
+}
+
+enum State {
+    /// Only the connection can tell which store is meant, and SQLite has not named it yet.
+    Undecided,
+    Open(Box<dyn File>),
+    /// SQLite ignores an error as it names the connection, so every later call gives it.
+    Refused(VfsError),
+}
+
+pub fn no_store_named(path: &str) -> VfsError {
+    refusal(format_args!(
+        "{path:?} names no database of a store: write file:{path}/main.db?vfs=pagewake"
+    ))
+}
+
+impl DatabaseFile {
+    pub fn open(route: Route, path: String, request: &OpenRequest<'_>) -> Result<Self> {
+        let mut file = Self {
+            route,
+            path,
+            create: request.create,
+            options: Options::parse(request)?,
+            state: State::Undecided,
+        };
+        if file.options.names_vfs {
+            file.open_by_path()?;
+        }
+        Ok(file)
+    }
+
+    fn open_by_path(&mut self) -> Result<()> {
+        let directory = Path::new(&self.path).parent();
+        let directory = directory
+            .filter(|directory| !directory.as_os_str().is_empty())
+            .ok_or_else(|| no_store_named(&self.path))?;
+        let tenancy = stores::enter(directory, &self.options)?;
+        self.open_in(Arc::new(tenancy))
+    }
+
+    fn attach_to(&mut self, tenancy: Arc<Tenancy>) -> Result<()> {
+        names::database(&self.path)?;
+        tenancy.store.check_same(&self.options)?;
+        self.open_in(tenancy)
+    }
+
+    fn open_in(&mut self, tenancy: Arc<Tenancy>) -> Result<()> {
+        self.state = State::Open(tenancy.store.files.clone().open(&OpenRequest {
+            name: names::leaf(&self.path),
+            create: self.create,
+            read_only: self.options.read_only,
+            parameters: &[],
+        })?);
+        self.route.lead_to(tenancy);
+        Ok(())
+    }
+
+    fn join(&mut self, connection: usize) {
+        if let State::Undecided = self.state {
+            let opened = match router::store_of(connection) {
+                Some(tenancy) => self.attach_to(tenancy),
+                None => self.open_by_path(),
+            };
+            if let Err(error) = reported(opened) {
+                self.state = State::Refused(refusal(error));
+            }
+        }
+        self.route.assign_to(connection);
+    }
+
+    fn answer(&self, name: &str, argument: Option<&str>) -> Result<String> {
+        process::refuse_if_forked()?;
+        if argument.is_some() {
+            return Err(refusal(format_args!(
+                "PRAGMA {PRAGMA_PREFIX}{name} takes no value"
+            )));
+        }
+        if self.options.read_only && name == "snapshot" {
+            return Err(VfsError::ReadOnly);
+        }
+        let tenancy = self.route.tenancy().ok_or_else(|| self.why_not_open())?;
+        tenancy.store.pragma(name)
+    }
+
+    fn why_not_open(&self) -> VfsError {
+        match &self.state {
+            State::Refused(error) => error.clone(),
+            _ => no_store_named(&self.path),
+        }
+    }
+
+    fn with<T>(&mut self, call: impl FnOnce(&mut dyn File) -> Result<T>) -> Result<T> {
+        reported(
+            process::refuse_if_forked().and_then(|()| match &mut self.state {
+                State::Open(file) => call(&mut **file),
+                _ => Err(self.why_not_open()),
+            }),
+        )
+    }
+
+    /// For the calls that cannot fail.
+    fn if_usable(&mut self, call: impl FnOnce(&mut dyn File)) {
+        if let (State::Open(file), false) = (&mut self.state, process::is_forked()) {
+            call(&mut **file);
+        }
+    }
+}
+
+impl File for DatabaseFile {
+    fn read(&mut self, buffer: &mut [u8], offset: u64) -> Result<usize> {
+        match self.state {
+            // SQLite's first look at the header is only a guess, which it repeats under a lock.
+            State::Undecided => Ok(0),
+            _ => self.with(|file| file.read(buffer, offset)),
+        }
+    }
+
+    fn size(&mut self) -> Result<u64> {
+        self.with(|file| file.size())
+    }
+
+    fn lock(&mut self, level: Lock) -> Result<()> {
+        self.with(|file| file.lock(level))
+    }
+
+    fn unlock(&mut self, level: Lock) {
+        self.if_usable(|file| file.unlock(level));
+    }
+
+    fn control(&mut self, control: Control<'_>) -> Result<()> {
+        if let Control::Connection(connection) = control {
+            self.join(connection);
+        }
+        let route = self.route;
+        self.with(|file| {
+            if let Control::Prepared(super_journal) = control {
+                journal::check_super_journal(route, super_journal)?;
+            }
+            file.control(control)
+        })
+    }
+
+    fn is_writable(&self) -> bool {
+        match &self.state {
+            State::Open(file) => file.is_writable(),
+            _ => true,
+        }
+    }
+
+    fn write(&mut self, bytes: &[u8], offset: u64) -> Result<()> {
+        self.with(|file| file.write(bytes, offset))
+    }
+
+    fn truncate(&mut self, size: u64) -> Result<()> {
+        self.with(|file| file.truncate(size))
+    }
+
+    fn is_reserved(&self) -> bool {
+        matches!(&self.state, State::Open(file) if !process::is_forked() && file.is_reserved())
+    }
+
+    fn pragma(&mut self, name: &str, argument: Option<&str>) -> Option<Result<String>> {
+        match name.to_ascii_lowercase().strip_prefix(PRAGMA_PREFIX) {
+            Some(ours) => Some(self.answer(ours, argument)),
+            None => {
+                let mut answer = None;
+                self.if_usable(|file| answer = file.pragma(name, argument));
+                answer
+            }
+        }
+    }
+
+    fn shm_map(&mut self, index: usize, bytes: usize, extend: bool) -> Result<Option<Region>> {
+        self.with(|file| file.shm_map(index, bytes, extend))
+    }
+
+    fn shm_lock(&mut self, slots: Range<usize>, lock: ShmLock) -> Result<()> {
+        self.with(|file| file.shm_lock(slots, lock))
+    }
+
+    fn shm_unmap(&mut self) {
+        self.if_usable(|file| file.shm_unmap());
+    }
+}
+
+impl Drop for DatabaseFile {
+    fn drop(&mut self) {
+        let state = std::mem::replace(&mut self.state, State::Undecided);
+        if process::is_forked() {
+            return std::mem::forget(state);
+        }
+        // The file first: ending the route may close the store.
+        drop(state);
+        self.route.end();
+    }
+}

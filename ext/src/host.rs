@@ -1,0 +1,206 @@
+//! The entry point, and the host's SQLite.
+//!
+//! Every `unsafe` block here rests on what SQLite promises an extension:
+//!
+//! 1. The entry point gets an open connection, a place for a message, and `sqlite3_api_routines`.
+//! 2. That structure is an array of function pointers that lives as long as the process. Releases
+//!    only add to its end. A function that was compiled out is null.
+//! 3. A SQL function gets a context that is valid for the call.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::panic::catch_unwind;
+use std::ptr;
+use std::sync::{Arc, OnceLock};
+
+use libsqlite3_sys::{self as sqlite, sqlite3, sqlite3_context, sqlite3_value};
+use pagewake_vfs::{Registration, SqliteApi};
+
+use crate::router::Router;
+use crate::{diagnostics, process};
+
+/// The first release with `sqlite3_uri_key`.
+const OLDEST_SQLITE: c_int = 3_031_000;
+
+type Routines = *const *const c_void;
+type EntryPoint = unsafe extern "C" fn(*mut sqlite3, *mut *mut c_char, Routines) -> c_int;
+type SqlFunction = unsafe extern "C" fn(*mut sqlite3_context, c_int, *mut *mut sqlite3_value);
+type CreateFunction = unsafe extern "C" fn(
+    *mut sqlite3,
+    *const c_char,
+    c_int,
+    c_int,
+    *mut c_void,
+    Option<SqlFunction>,
+    Option<SqlFunction>,
+    Option<unsafe extern "C" fn(*mut sqlite3_context)>,
+) -> c_int;
+type Mprintf = unsafe extern "C" fn(*const c_char, ...) -> *mut c_char;
+
+/// Places in `sqlite3_api_routines`. `libsqlite3-sys` declares that structure only under a feature
+/// that would change SQLite for the whole workspace.
+#[derive(Clone, Copy, Debug)]
+enum Routine {
+    CreateFunction = 45,
+    LibversionNumber = 67,
+    Mprintf = 69,
+    ResultText = 85,
+    VfsFind = 141,
+    VfsRegister = 142,
+    VfsUnregister = 143,
+    CompileoptionUsed = 161,
+    Log = 167,
+    UriParameter = 189,
+    AutoExtension = 192,
+    UriKey = 245,
+}
+
+struct Host {
+    /// Tells this SQLite from another in the same process.
+    routines_address: usize,
+    create_function: CreateFunction,
+    result_text: unsafe extern "C" fn(
+        *mut sqlite3_context,
+        *const c_char,
+        c_int,
+        sqlite::sqlite3_destructor_type,
+    ),
+    has_batch_atomic: bool,
+    _vfs: Arc<Registration>,
+}
+
+static HOST: OnceLock<Result<Host, String>> = OnceLock::new();
+
+fn host() -> Option<&'static Host> {
+    HOST.get()?.as_ref().ok()
+}
+
+pub fn has_batch_atomic() -> bool {
+    host().is_some_and(|host| host.has_batch_atomic)
+}
+
+/// # Safety
+/// Promise 2 for `routines`, which must reach as far as `routine`. `F` is that routine's type.
+unsafe fn find<F>(routines: Routines, routine: Routine) -> Result<F, String> {
+    // SAFETY: the caller's promise. An optional function pointer has the layout of a pointer.
+    unsafe { routines.add(routine as usize).cast::<Option<F>>().read() }
+        .ok_or_else(|| format!("this SQLite was built without {routine:?}, which Pagewake needs"))
+}
+
+/// # Safety
+/// Promise 2.
+unsafe fn install(routines: Routines) -> Result<Host, String> {
+    // SAFETY: the version is checked before any late routine is read, and each type is as in
+    // sqlite3ext.h.
+    unsafe {
+        let version = find::<extern "C" fn() -> c_int>(routines, Routine::LibversionNumber)?();
+        if version < OLDEST_SQLITE {
+            let (major, minor) = (version / 1_000_000, version / 1000 % 1000);
+            return Err(format!(
+                "Pagewake needs SQLite 3.31 or later, and this is {major}.{minor}"
+            ));
+        }
+        let api = SqliteApi {
+            vfs_find: find(routines, Routine::VfsFind)?,
+            vfs_register: find(routines, Routine::VfsRegister)?,
+            vfs_unregister: find(routines, Routine::VfsUnregister)?,
+            uri_key: find(routines, Routine::UriKey)?,
+            uri_parameter: find(routines, Routine::UriParameter)?,
+            mprintf: find(routines, Routine::Mprintf)?,
+            log: find(routines, Routine::Log)?,
+        };
+        let auto_extension: unsafe extern "C" fn(EntryPoint) -> c_int =
+            find(routines, Routine::AutoExtension)?;
+        let option_used = find::<unsafe extern "C" fn(*const c_char) -> c_int>(
+            routines,
+            Routine::CompileoptionUsed,
+        );
+        let host = Host {
+            routines_address: routines.addr(),
+            create_function: find(routines, Routine::CreateFunction)?,
+            result_text: find(routines, Routine::ResultText)?,
+            has_batch_atomic: option_used
+                .is_ok_and(|used| used(c"ENABLE_BATCH_ATOMIC_WRITE".as_ptr()) != 0),
+            _vfs: Registration::new(api, Some(c"pagewake"), Arc::new(Router))
+                .map_err(|error| error.to_string())?,
+        };
+        diagnostics::start();
+        process::watch();
+        auto_extension(add_functions);
+        Ok(host)
+    }
+}
+
+/// SQLite finds this name from the library's.
+///
+/// # Safety
+/// Promises 1 and 2.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sqlite3_pagewake_init(
+    connection: *mut sqlite3,
+    message: *mut *mut c_char,
+    routines: Routines,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    let installed = catch_unwind(|| HOST.get_or_init(|| unsafe { install(routines) }));
+    let fault = match installed {
+        Ok(Ok(host)) if host.routines_address == routines.addr() => {
+            // SAFETY: the caller's promise.
+            unsafe { add_functions(connection, message, routines) };
+            // The VFS and the stores' threads outlive the connection that loaded them.
+            return sqlite::SQLITE_OK_LOAD_PERMANENTLY;
+        }
+        Ok(Ok(_)) => "another copy of SQLite in this process has loaded Pagewake already",
+        Ok(Err(fault)) => fault,
+        Err(_) => "a bug in Pagewake caused a panic",
+    };
+    // SAFETY: the caller's promise. SQLite frees the message, so its own allocator makes it.
+    unsafe {
+        if let (Ok(mprintf), Some(message)) = (
+            find::<Mprintf>(routines, Routine::Mprintf),
+            message.as_mut(),
+        ) {
+            *message = mprintf(c"%s".as_ptr(), c_string(fault).as_ptr());
+        }
+    }
+    sqlite::SQLITE_ERROR
+}
+
+/// Runs for the connection that loads the extension, and for each that is opened later.
+unsafe extern "C" fn add_functions(
+    connection: *mut sqlite3,
+    _: *mut *mut c_char,
+    _: Routines,
+) -> c_int {
+    if let Some(host) = host() {
+        // SAFETY: promise 1. It fails if the function is there already, which is as good.
+        unsafe {
+            (host.create_function)(
+                connection,
+                c"pagewake_last_error".as_ptr(),
+                0,
+                sqlite::SQLITE_UTF8 | sqlite::SQLITE_DIRECTONLY,
+                ptr::null_mut(),
+                Some(last_error),
+                None,
+                None,
+            )
+        };
+    }
+    sqlite::SQLITE_OK
+}
+
+unsafe extern "C" fn last_error(
+    context: *mut sqlite3_context,
+    _: c_int,
+    _: *mut *mut sqlite3_value,
+) {
+    if let (Some(host), Some(error)) = (host(), diagnostics::last_error()) {
+        let text = c_string(&error);
+        // SAFETY: promise 3. SQLite copies the text before this returns.
+        unsafe { (host.result_text)(context, text.as_ptr(), -1, sqlite::SQLITE_TRANSIENT()) };
+    }
+}
+
+fn c_string(text: &str) -> CString {
+    CString::new(text.replace('\0', " ")).unwrap_or_default()
+}

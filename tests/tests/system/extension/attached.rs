@@ -1,0 +1,111 @@
+//! A transaction over two databases, cut after every record, and recovered beside another store.
+
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use pagewake_recoverylog::frame::{self, Part, SlotHeader};
+use pagewake_recoverylog::{Location, Slot};
+
+use super::{finish, shell};
+use crate::command::{Sandbox, converse};
+
+/// The second database's pages are enough to be sealed while the super-journal exists.
+const WORK: &str = "ATTACH 'other.db' AS o; PRAGMA o.cache_size = 5000;
+    CREATE TABLE a AS SELECT 0 AS n;
+    CREATE TABLE o.b AS WITH RECURSIVE i(i) AS (SELECT 1 UNION SELECT i + 1 FROM i LIMIT 1200)
+        SELECT 0 AS n, zeroblob(3900) AS filler FROM i;
+    BEGIN; UPDATE a SET n = 7; UPDATE b SET n = 7; COMMIT";
+const CHECK: &str = "ATTACH 'other.db' AS o;
+    SELECT (SELECT n FROM a), min(n), max(n), count(*) FROM b; PRAGMA integrity_check";
+const BEFORE: &str = "0|0|0|1200\nok\n";
+const AFTER: &str = "7|7|7|1200\nok\n";
+
+/// The records of a log that had one writer, and a header for their slots.
+fn records(sandbox: &Sandbox, log: &str) -> (SlotHeader, Vec<Bytes>) {
+    let log = Location::File(sandbox.path(log)).open_log().unwrap();
+    let mut slots = Vec::new();
+    while let more = log
+        .read(Slot(slots.len() as u64 + 1), Duration::ZERO)
+        .unwrap()
+        && !more.is_empty()
+    {
+        slots.extend(
+            more.into_iter()
+                .map(|slot| frame::decode_slot(slot).unwrap()),
+        );
+    }
+    let mut rest: Bytes = slots
+        .iter()
+        .flat_map(|(_, payload)| payload.to_vec())
+        .collect();
+    let next = || (!rest.is_empty()).then(|| rest.split_to(8 + (&rest[..]).get_u32_le() as usize));
+    (slots[0].0, std::iter::from_fn(next).collect())
+}
+
+fn write_log(sandbox: &Sandbox, name: &str, header: SlotHeader, records: &[Bytes]) {
+    let log = Location::File(sandbox.path(name)).open_log().unwrap();
+    log.prepare_to_write("a test").unwrap();
+    for (slot, record) in (1..).map(Slot).zip(records) {
+        let part = Part::Whole;
+        let bytes = frame::encode_slot(
+            SlotHeader {
+                slot,
+                part,
+                ..header
+            },
+            record,
+        );
+        log.append(slot, bytes).unwrap();
+    }
+    log.release();
+}
+
+fn by_extension(sandbox: &Sandbox, store: &str, sql: &str) -> String {
+    // The decoy's journal is the last that this thread reads before it turns to the store.
+    let mut session = shell(sandbox, ".open file:decoy/main.db?vfs=pagewake");
+    let script = format!(
+        "PRAGMA cache_size = 2; BEGIN; CREATE TABLE x AS SELECT zeroblob(90000); ROLLBACK;\n\
+         .connection 1\n.open file:{store}/main.db?vfs=pagewake&log=file://{store}-log\n{sql}"
+    );
+    let printed = converse(&mut session, &script);
+    finish(session);
+    printed
+}
+
+fn by_command(sandbox: &Sandbox, store: &str, sql: &str) -> String {
+    sandbox.ok(&["sql", store, "--log", &format!("file://{store}-log"), sql])
+}
+
+#[test]
+fn a_super_journal_is_found_by_whoever_recovers_the_store() {
+    type Host = fn(&Sandbox, &str, &str) -> String;
+    let hosts: [(Host, Host); 3] = [
+        (by_extension, by_extension),
+        (by_extension, by_command),
+        (by_command, by_extension),
+    ];
+    for (write, recover) in hosts {
+        let sandbox = Sandbox::new();
+        write(&sandbox, "s", WORK);
+        let listing = sandbox.ok(&["log", "s", "--json"]);
+        let naming = listing
+            .lines()
+            .enumerate()
+            .filter(|(_, line)| line.contains("-mj"));
+        let naming: Vec<_> = naming.map(|(index, _)| index).collect();
+        let [created, deleted] = naming[..] else {
+            panic!("no record ends while the super-journal exists: {listing}");
+        };
+        let (header, records) = records(&sandbox, "s-log");
+        for last in created..=deleted {
+            let store = format!("cut-{last}");
+            write_log(&sandbox, &format!("{store}-log"), header, &records[..=last]);
+            let expected = if last == deleted { AFTER } else { BEFORE };
+            assert_eq!(
+                recover(&sandbox, &store, CHECK),
+                expected,
+                "{store}: {listing}"
+            );
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Runs each function of `scenarios.py` in Debian's Python.
+
+use pagewake_tests::network::Nats;
+
+use super::library;
+use crate::command::{PAGEWAKE, Sandbox};
+
+const SCENARIOS: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/tests/system/extension/scenarios.py"
+);
+
+#[track_caller]
+fn run(arguments: &[&str]) {
+    let sandbox = Sandbox::new();
+    let mut python = sandbox.program("/usr/bin/python3", &[SCENARIOS]);
+    python.env("EXTENSION", library()).env("PAGEWAKE", PAGEWAKE);
+    let output = python.args(arguments).output().unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{}: {errors}", output.status);
+    assert!(
+        !errors.contains("hunter2") && !errors.contains("panicked"),
+        "{errors}"
+    );
+}
+
+macro_rules! scenarios {
+    ($($name:ident),* $(,)?) => {$(
+        #[test]
+        fn $name() {
+            run(&[stringify!($name)]);
+        }
+    )*};
+}
+
+scenarios! {
+    commits_survive_sigkill_and_the_loss_of_the_directory,
+    an_exit_amid_commits_loses_none_and_does_not_crash,
+    a_forked_child_is_refused_and_harms_nothing,
+    a_child_forked_before_any_open_can_open,
+    a_failed_open_names_its_cause_and_makes_nothing,
+    pragmas_give_position_status_and_snapshot,
+    a_reader_follows_a_primary_in_another_process,
+    connections_share_a_store_until_the_last_closes,
+    attach_lands_in_the_store_of_its_connection,
+    a_transaction_cannot_span_a_store_and_anything_else,
+    threads_open_write_and_close_at_once,
+    it_is_still_sqlite,
+}
+
+#[test]
+fn a_takeover_fences_the_old_primary() {
+    let nats = Nats::single();
+    run(&["a_takeover_fences_the_old_primary", &nats.url("extension")]);
+}

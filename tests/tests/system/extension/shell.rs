@@ -1,0 +1,93 @@
+//! From the `sqlite3` shell.
+
+use std::fs;
+use std::io::Write;
+
+use serde_json::Value;
+
+use super::{finish, shell};
+use crate::command::{Sandbox, converse};
+
+const OPEN: &str = ".open file:s/main.db?vfs=pagewake&log=file://log";
+const CHECK: &str = "SELECT count(*), sum(a) FROM t; PRAGMA integrity_check";
+const ROWS: &str = "CREATE TABLE t (a, b); INSERT INTO t VALUES (1, 'x'); INSERT INTO t VALUES (2, zeroblob(50000))";
+/// Large enough to reach the log before its end.
+const UNFINISHED: &str =
+    "PRAGMA cache_size = 2; BEGIN; UPDATE t SET a = 9; INSERT INTO t VALUES (4, zeroblob(5000000))";
+
+#[test]
+fn commits_survive_sigkill_and_the_loss_of_the_directory() {
+    for mode in ["DELETE", "TRUNCATE", "PERSIST", "MEMORY", "OFF", "WAL"] {
+        let sandbox = Sandbox::new();
+        let mut writer = shell(&sandbox, OPEN);
+        let sql = format!("PRAGMA journal_mode = {mode}; {ROWS}; {UNFINISHED}");
+        assert_eq!(converse(&mut writer, &sql).trim(), mode.to_lowercase());
+        writer.kill().unwrap();
+        writer.wait().unwrap();
+        fs::remove_dir_all(sandbox.path("s")).unwrap();
+
+        let mut heir = shell(&sandbox, OPEN);
+        assert_eq!(converse(&mut heir, CHECK), "2|3\nok\n", "{mode}");
+        converse(&mut heir, "INSERT INTO t VALUES (10, NULL)");
+        finish(heir);
+        assert_eq!(sandbox.ok(&["sql", "s", CHECK]), "3|13\nok\n", "{mode}");
+        assert!(sandbox.ok(&["verify", "s"]).starts_with("ok"), "{mode}");
+    }
+}
+
+#[test]
+fn a_host_without_batch_atomic_writes_logs_no_journal() {
+    let sandbox = Sandbox::new();
+    let mut writer = shell(&sandbox, OPEN);
+    let option = "SELECT sqlite_compileoption_used('ENABLE_BATCH_ATOMIC_WRITE')";
+    let has_batches = converse(&mut writer, option) == "1\n";
+    let status = converse(&mut writer, &format!("{ROWS}; PRAGMA pagewake_status"));
+    let status: Value = serde_json::from_str(&status).unwrap();
+    assert_eq!(status["batch_atomic"], has_batches);
+    finish(writer);
+    let listing = sandbox.ok(&["log", "s"]);
+    assert_eq!(listing.matches("commit").count(), 3, "{listing}");
+    assert!(!listing.contains("journal"), "{listing}");
+}
+
+#[test]
+fn an_exit_without_closing_hands_the_store_on() {
+    for mode in ["DELETE", "WAL"] {
+        let sandbox = Sandbox::new();
+        let mut writer = shell(&sandbox, OPEN);
+        converse(
+            &mut writer,
+            &format!("PRAGMA journal_mode = {mode}; {ROWS}; {UNFINISHED}"),
+        );
+        // With a status, `.exit` calls exit() on the spot.
+        writeln!(writer.stdin.as_mut().unwrap(), ".exit 7").unwrap();
+        let output = writer.wait_with_output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stderr), "");
+        assert_eq!(output.status.code(), Some(7));
+        assert!(
+            sandbox
+                .ok(&["status", "s", "--json"])
+                .contains("\"primary\":null")
+        );
+        assert_eq!(sandbox.ok(&["sql", "s", CHECK]), "2|3\nok\n", "{mode}");
+    }
+}
+
+#[test]
+fn a_failed_open_says_why_and_a_reader_is_let_in() {
+    let sandbox = Sandbox::new();
+    let mut writer = sandbox
+        .command(&["sql", "s", "--log", "file://log"])
+        .spawn()
+        .unwrap();
+    converse(&mut writer, ROWS);
+    let refused = shell(&sandbox, OPEN).wait_with_output().unwrap();
+    let message = String::from_utf8_lossy(&refused.stderr);
+    let cause = format!("already open for writes by process {}", writer.id());
+    assert!(message.contains(&cause), "{message}");
+
+    let mut reader = shell(&sandbox, ".open --readonly file:s/main.db?vfs=pagewake");
+    assert_eq!(converse(&mut reader, CHECK), "2|3\nok\n");
+    finish(reader);
+    finish(writer);
+}
