@@ -18,10 +18,18 @@ pub enum Appended {
     Taken,
 }
 
+/// What [`Backend::read_backlog`] found.
+pub struct Backlog {
+    pub slots: Vec<Bytes>,
+    /// The last filled slot at some moment during the call, if the backend learnt it.
+    pub head: Option<Slot>,
+}
+
 /// A sequence of write-once slots, numbered from 1 without gaps.
 ///
-/// Every call blocks, for a few seconds at most. A failure that may pass is
-/// [`LogError::Unavailable`], and the caller tries again; a backend never repeats an append itself.
+/// Every call blocks. `append`, `read` and the lease's calls take a few seconds at most: a failure
+/// that may pass is [`LogError::Unavailable`], and the caller tries again. The other calls ride
+/// out a short outage by themselves.
 pub trait Backend: Send + Sync {
     /// The most bytes that one append may hold.
     fn max_slot_bytes(&self) -> usize;
@@ -46,6 +54,12 @@ pub trait Backend: Send + Sync {
     /// megabytes. Returns none only if `from` was unfilled at some moment during the call, and
     /// first waits up to `wait` for it. A log that was never created has no slots.
     fn read(&self, from: Slot, wait: Duration) -> Result<Vec<Bytes>>;
+
+    /// As [`Self::read`] with no wait, for a reader that is to reach the head once.
+    fn read_backlog(&self, from: Slot) -> Result<Backlog> {
+        let slots = self.read(from, Duration::ZERO)?;
+        Ok(Backlog { slots, head: None })
+    }
 
     /// Lets go of slots before `below`, or of some of them. Reading one that is gone fails with
     /// [`LogError::Trimmed`]. A stale call, with a lower bound than an earlier one, does nothing.

@@ -33,7 +33,7 @@ pub mod runtime;
 mod s3;
 mod writer;
 
-pub use backend::{Appended, Backend, LeaseCell, SnapshotPlace};
+pub use backend::{Appended, Backend, Backlog, LeaseCell, SnapshotPlace};
 pub use chain::{Bookmark, Chain};
 pub use environment::{Environment, Machine, Task};
 pub use error::{LogError, Result, Violation};

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::{Duration, Instant};
 
+use backon::{ExponentialBuilder, Retryable};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 
 use crate::{LogError, Result};
@@ -11,6 +13,27 @@ use crate::{LogError, Result};
 pub const READ_BYTES: usize = 4 << 20;
 /// The most requests that one read has in flight.
 pub const READ_WINDOW: usize = 32;
+/// Outlasts a NATS election, which takes up to 9 s.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// Repeats a call that is safe to repeat, until a leader change or a reconnection is over.
+pub async fn patiently<T, F: Future<Output = Result<T>>>(call: impl FnMut() -> F) -> Result<T> {
+    retry_for(PATIENCE, call).await
+}
+
+pub async fn retry_for<T, F: Future<Output = Result<T>>>(
+    limit: Duration,
+    call: impl FnMut() -> F,
+) -> Result<T> {
+    let start = Instant::now();
+    let pauses = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(20))
+        .with_max_delay(Duration::from_millis(500))
+        .without_max_times();
+    call.retry(pauses)
+        .when(|error| matches!(error, LogError::Unavailable(_)) && start.elapsed() < limit)
+        .await
+}
 
 /// `[USER[:PASSWORD]@]HOSTS[/PATH][?NAME=VALUE&…]`. The `url` crate cannot hold several hosts.
 ///

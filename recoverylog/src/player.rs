@@ -31,6 +31,14 @@ pub struct Player {
     /// The parts so far of a large record.
     unfinished: Option<Vec<u8>>,
     must_hand_off: bool,
+    /// Where the backlog ends, once that is known.
+    goal: Option<Slot>,
+}
+
+#[derive(Clone, Copy)]
+enum Reach {
+    Follow { wait: Duration },
+    Backlog,
 }
 
 impl Player {
@@ -44,6 +52,7 @@ impl Player {
             payload: Bytes::new(),
             unfinished: None,
             must_hand_off: false,
+            goal: None,
         }
     }
 
@@ -54,12 +63,41 @@ impl Player {
 
     /// The next record, or `None` at the head, where it first waits up to `wait`.
     pub fn play(&mut self, wait: Duration) -> Result<Option<Played>> {
+        self.next(Reach::Follow { wait })
+    }
+
+    /// The next record, or `None` once all are played that the log held at the first such call.
+    /// Over a network a busy writer is always a record ahead, so [`Self::play`] may never end.
+    pub fn play_backlog(&mut self) -> Result<Option<Played>> {
+        self.next(Reach::Backlog)
+    }
+
+    /// Extends the backlog by whatever the log has gained.
+    pub fn renew_backlog(&mut self) {
+        self.goal = None;
+    }
+
+    fn fetch(&mut self, from: Slot, reach: Reach) -> Result<()> {
+        let slots = match reach {
+            Reach::Follow { wait } => self.backend.read(from, wait)?,
+            Reach::Backlog if self.goal.is_some_and(|goal| goal < from) => Vec::new(),
+            Reach::Backlog => {
+                let backlog = self.backend.read_backlog(from)?;
+                self.goal = self.goal.or(backlog.head);
+                backlog.slots
+            }
+        };
+        self.fetched = slots.into();
+        Ok(())
+    }
+
+    fn next(&mut self, reach: Reach) -> Result<Option<Played>> {
         while self.payload.is_empty() {
             if self.unproven {
-                self.prove_bookmark()?;
+                self.prove_bookmark(reach)?;
             }
             if self.fetched.is_empty() {
-                self.fetched = self.backend.read(self.tip.slot.next(), wait)?.into();
+                self.fetch(self.tip.slot.next(), reach)?;
             }
             match self.fetched.pop_front() {
                 Some(bytes) => self.enter_slot(bytes)?,
@@ -82,11 +120,11 @@ impl Player {
         }))
     }
 
-    fn prove_bookmark(&mut self) -> Result<()> {
+    fn prove_bookmark(&mut self, reach: Reach) -> Result<()> {
         let diverged = LogError::Diverged {
             position: self.tip.chain.position,
         };
-        self.fetched = self.backend.read(self.tip.slot, Duration::ZERO)?.into();
+        self.fetch(self.tip.slot, reach)?;
         let bytes = self.fetched.pop_front().ok_or(diverged.clone())?;
         let checksum = frame::slot_checksum(&bytes);
         self.decode(self.tip.slot, bytes)?;

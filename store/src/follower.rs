@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pagewake_proto::Record;
 use pagewake_recoverylog::planted::{self, Fault};
-use pagewake_recoverylog::{Bookmark, LogError, Player};
+use pagewake_recoverylog::{Bookmark, LogError, Played, Player};
 use pagewake_vfs::names::{self, Role};
 
 use crate::builder::Progress;
@@ -33,7 +33,7 @@ pub struct Follower {
     pub replica: Arc<Replica>,
     player: Player,
     /// Read from the player, and not yet wanted.
-    held_back: Option<pagewake_recoverylog::Played>,
+    held_back: Option<Played>,
     /// Where the replica stands, if that is the end of a slot.
     bookmark: Option<Bookmark>,
     replayed_bytes: u64,
@@ -167,9 +167,10 @@ impl Follower {
         self.player.tip()
     }
 
-    /// Replays records until the head, or until one is not `wanted`.
+    /// Replays records until the head as it is now, or until one is not `wanted`.
     pub fn replay_with_progress(&mut self, wanted: &dyn Fn(&Record) -> bool) -> Result<()> {
-        while self.step(Duration::ZERO, wanted)? {
+        self.player.renew_backlog();
+        while self.step(Player::play_backlog, wanted)? {
             if self.bookmark.is_some() {
                 let done_bytes = self.replayed_bytes;
                 (self.site.settings.progress)(Progress::Replaying { done_bytes });
@@ -181,7 +182,23 @@ impl Follower {
     /// Replays the next record, waiting up to `wait` for it. If trimming has passed this follower,
     /// it starts again from a snapshot, with a new replica. Returns whether it moved.
     pub fn follow(&mut self, wait: Duration) -> Result<bool> {
-        match self.step(wait, &|_| true) {
+        let moved = self.step(|player| player.play(wait), &|_| true);
+        self.outrun_trimming(moved)
+    }
+
+    /// As [`Self::follow`], for all that the log holds now.
+    pub fn catch_up(&mut self) -> Result<()> {
+        let mut replay = || {
+            self.player.renew_backlog();
+            while self.step(Player::play_backlog, &|_| true)? {}
+            Ok(true)
+        };
+        let moved = replay();
+        self.outrun_trimming(moved).map(drop)
+    }
+
+    fn outrun_trimming(&mut self, moved: Result<bool>) -> Result<bool> {
+        match moved {
             Err(error) if error.is_trimmed() => {
                 tracing::info!(
                     "trimming has passed this standby, which starts again from a snapshot"
@@ -196,11 +213,15 @@ impl Follower {
         }
     }
 
-    fn step(&mut self, wait: Duration, wanted: &dyn Fn(&Record) -> bool) -> Result<bool> {
+    fn step(
+        &mut self,
+        play: impl FnOnce(&mut Player) -> Result<Option<Played>, LogError>,
+        wanted: &dyn Fn(&Record) -> bool,
+    ) -> Result<bool> {
         let next = self
             .held_back
             .take()
-            .map_or_else(|| self.player.play(wait), |played| Ok(Some(played)));
+            .map_or_else(|| play(&mut self.player), |played| Ok(Some(played)));
         let Some(played) = next? else {
             return Ok(false);
         };

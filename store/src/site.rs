@@ -1,7 +1,6 @@
 //! Where one store's parts are: its directory, its log and its snapshots, checked to belong together.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use pagewake_proto::FORMAT_VERSION;
 use pagewake_recoverylog::{Backend, Bookmark, Location, LogError, Player, Slot, StoreId};
@@ -82,7 +81,8 @@ impl Site {
 
     /// Creates the directory if need be, and locks it.
     pub fn occupy(&mut self) -> Result<()> {
-        *self.lock.get_mut() = Some(Arc::new(self.directory.lock(&node())?));
+        let lock = self.directory.lock(&self.settings.environment.node())?;
+        *self.lock.get_mut() = Some(Arc::new(lock));
         self.directory.sweep_scratch();
         Ok(())
     }
@@ -130,7 +130,7 @@ impl Site {
     /// The store that the log belongs to, or `None` if nothing was ever written to it.
     fn identify_log(&self) -> Result<Option<StoreId>> {
         let mut player = Player::new(self.log.clone(), Bookmark::default());
-        let unreadable = match player.play(Duration::ZERO) {
+        let unreadable = match player.play_backlog() {
             Ok(Some(_)) => return Ok(Some(player.tip().store)),
             Ok(None) => None,
             Err(
@@ -176,13 +176,4 @@ impl Site {
             self.log_url
         )))
     }
-}
-
-/// This process, for people to read.
-pub fn node() -> String {
-    format!(
-        "process {} on {}",
-        std::process::id(),
-        gethostname::gethostname().display()
-    )
 }

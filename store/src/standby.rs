@@ -13,12 +13,13 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use crate::follower::Follower;
 use crate::pages::{Image, Replica};
 use crate::site::Site;
-use crate::takeover::{self, Claim, LOCK_POLL, Verdict, Watch};
+use crate::takeover::{self, Claim, LOCK_POLL, OUTAGE_PAUSE, Verdict, Watch};
 use crate::{Error, ErrorKind, Result, Role, Status, Store, meters, tools};
 
 /// How long one read of an idle log waits, and so how long closing may take.
 const FOLLOW_WAIT: Duration = Duration::from_millis(200);
-const OUTAGE_PAUSE: Duration = Duration::from_millis(200);
+/// An outage is reported once it is longer than a leader change, and then again at this interval.
+const OUTAGE_NOTICE: Duration = Duration::from_secs(15);
 
 /// Follows a store's log in the background. Clones share it.
 ///
@@ -49,6 +50,7 @@ struct Published {
     replica: Result<Arc<Replica>>,
     tip: Bookmark,
     last_at_head: Instant,
+    last_warned: Instant,
 }
 
 impl Standby {
@@ -85,6 +87,7 @@ impl Standby {
                 replica: Ok(follower.replica.clone()),
                 tip: follower.tip(),
                 last_at_head: Instant::now(),
+                last_warned: Instant::now(),
             }),
             follower: Mutex::new(Some(follower)),
             is_stopping: AtomicBool::new(false),
@@ -253,7 +256,9 @@ impl Shared {
                     }
                 }
                 let verdict = watch.look(follower, &mut |follower| self.publish(follower))?;
-                self.published.lock().last_at_head = Instant::now();
+                if verdict != Verdict::Alive {
+                    self.published.lock().last_at_head = Instant::now();
+                }
                 if verdict == Verdict::Free {
                     takeover::hand_off(follower)
                 } else {
@@ -276,7 +281,12 @@ impl Shared {
     }
 
     fn sit_out(&self, error: &Error) {
-        tracing::debug!(%error, "the standby cannot reach the log");
+        let mut published = self.published.lock();
+        if published.last_at_head.max(published.last_warned).elapsed() >= OUTAGE_NOTICE {
+            published.last_warned = Instant::now();
+            tracing::warn!("the standby cannot reach the log, and keeps trying: {error}");
+        }
+        drop(published);
         self.site.settings.environment.sleep(OUTAGE_PAUSE);
     }
 

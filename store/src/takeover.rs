@@ -15,12 +15,17 @@ use prost::Message;
 
 use crate::follower::Follower;
 use crate::primary::Primary;
-use crate::site::{self, Site};
+use crate::site::Site;
 use crate::snapshots::Shelf;
 use crate::{Error, ErrorKind, Result, Store};
 
 const RENEWALS_PER_LEASE: u32 = 4;
 const LOOKS_PER_LEASE: u32 = 16;
+/// A renewal is noticed this late at most, which is what a takeover adds to the lease.
+const LONGEST_LOOK: Duration = Duration::from_millis(100);
+/// How soon a primary that is appending hears that it should step down, however long its lease.
+const STEP_DOWN_POLL: Duration = Duration::from_millis(500);
+pub const OUTAGE_PAUSE: Duration = Duration::from_millis(200);
 /// How often a standby tries a file log's lock.
 pub const LOCK_POLL: Duration = Duration::from_millis(50);
 
@@ -44,7 +49,7 @@ impl Drop for Writing {
 pub fn prepare(site: &Site, claim: Claim) -> Result<Writing> {
     let torn = site
         .log
-        .prepare_to_write(&site::node())
+        .prepare_to_write(&site.settings.environment.node())
         .map_err(|error| match error {
             LogError::Locked { .. } if claim == Claim::Now => Error::new(
                 ErrorKind::Busy,
@@ -62,12 +67,25 @@ pub fn prepare(site: &Site, claim: Claim) -> Result<Writing> {
 
 /// Takes over, unless a live primary stands in the way of [`Claim::IfFree`].
 pub fn claim(mut follower: Follower, writing: Writing, claim: Claim) -> Result<Store> {
-    let mut watch = Watch::default();
+    let (mut watch, site) = (Watch::default(), follower.site.clone());
+    let environment = &site.settings.environment;
+    let mut answered_at = environment.uptime();
     let recorder = loop {
         let verdict = match claim {
-            Claim::Now => catch_up(&mut follower).map(|()| Verdict::Free)?,
-            Claim::IfFree => watch.look(&mut follower, &mut |_| {})?,
+            Claim::Now => follower.catch_up().map(|()| Verdict::Free),
+            Claim::IfFree => watch.look(&mut follower, &mut |_| {}),
         };
+        let verdict = match verdict {
+            Err(error)
+                if matches!(error.log(), Some(LogError::Unavailable(_)))
+                    && environment.uptime() - answered_at < site.settings.commit_timeout =>
+            {
+                environment.sleep(OUTAGE_PAUSE);
+                continue;
+            }
+            verdict => verdict?,
+        };
+        answered_at = environment.uptime();
         match verdict {
             Verdict::Alive => {
                 let holder = follower
@@ -95,7 +113,7 @@ pub fn claim(mut follower: Follower, writing: Writing, claim: Claim) -> Result<S
 pub fn hand_off(follower: &Follower) -> Result<Option<Arc<Recorder>>> {
     let settings = &follower.site.settings;
     let handoff = Handoff {
-        node: site::node(),
+        node: settings.environment.node(),
         lease_millis: settings.lease.as_millis() as u64,
         retain_seconds: settings
             .retain
@@ -141,11 +159,6 @@ pub fn start(follower: Follower, writing: Writing, recorder: Arc<Recorder>) -> R
     Store::new(primary)
 }
 
-fn catch_up(follower: &mut Follower) -> Result<()> {
-    while follower.follow(Duration::ZERO)? {}
-    Ok(())
-}
-
 /// A busy primary can win every race for the next slot, so it is told of a later epoch, and stops.
 fn ask_to_step_down(follower: &Follower) -> Result<()> {
     let lease = Lease {
@@ -153,7 +166,11 @@ fn ask_to_step_down(follower: &Follower) -> Result<()> {
         ..Lease::default()
     };
     let cell = follower.site.log.lease();
-    Ok(cell.map_or(Ok(()), |cell| cell.put(lease.encode_to_vec().into()))?)
+    match cell.map_or(Ok(()), |cell| cell.put(lease.encode_to_vec().into())) {
+        // It is asked again after the next lost race.
+        Err(LogError::Unavailable(_)) => Ok(()),
+        asked => Ok(asked?),
+    }
 }
 
 fn read_lease(cell: &dyn LeaseCell) -> Result<Lease, LogError> {
@@ -164,25 +181,39 @@ fn read_lease(cell: &dyn LeaseCell) -> Result<Lease, LogError> {
 }
 
 async fn keep_lease(primary: Weak<Primary>, head: Bookmark, duration: Duration) {
-    let mut ticks = tokio::time::interval(duration / RENEWALS_PER_LEASE);
+    let period = duration / RENEWALS_PER_LEASE;
+    let ticks_per_renewal = period.div_duration_f64(STEP_DOWN_POLL).ceil() as u32;
+    let mut ticks = tokio::time::interval(period / ticks_per_renewal);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    for renewals in 0.. {
+    let mut lease = Lease {
+        epoch: head.chain.epoch.get(),
+        writer: head.chain.writer.0,
+        renewals: 0,
+    };
+    let (mut slot, mut ticks_left) = (head.slot, 0u32);
+    loop {
         ticks.tick().await;
         let Some(primary) = primary.upgrade().filter(|primary| primary.check().is_ok()) else {
             return;
         };
-        let lease = Lease {
-            epoch: head.chain.epoch.get(),
-            writer: head.chain.writer.0,
-            renewals,
-        };
-        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || renew(&primary, lease)).await {
-            tracing::debug!(%error, "cannot renew the lease");
+        ticks_left = ticks_left.saturating_sub(1);
+        let is_due = ticks_left == 0;
+        let is_idle = std::mem::replace(&mut slot, primary.recorder.durable().slot) == slot;
+        if is_idle && !is_due {
+            continue;
+        }
+        match tokio::task::spawn_blocking(move || tend(&primary, lease, is_due)).await {
+            Ok(Ok(())) if is_due => {
+                (lease.renewals, ticks_left) = (lease.renewals + 1, ticks_per_renewal)
+            }
+            Ok(Err(error)) => tracing::debug!(%error, "cannot renew the lease"),
+            _ => {}
         }
     }
 }
 
-fn renew(primary: &Primary, lease: Lease) -> Result<(), LogError> {
+/// Steps down if the lease names a later primary, and otherwise renews it if that `is_due`.
+fn tend(primary: &Primary, lease: Lease, is_due: bool) -> Result<(), LogError> {
     let Some(cell) = primary.site.log.lease() else {
         return Ok(());
     };
@@ -190,9 +221,10 @@ fn renew(primary: &Primary, lease: Lease) -> Result<(), LogError> {
     // may be left from a log that had the same name.
     if lease.renewals > 0 && read_lease(cell)?.epoch > lease.epoch {
         primary.recorder.stop(LogError::Fenced);
-        return Ok(());
+    } else if is_due {
+        cell.put(lease.encode_to_vec().into())?;
     }
-    cell.put(lease.encode_to_vec().into())
+    Ok(())
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -225,14 +257,22 @@ impl Watch {
                 .replica
                 .inspect(|image| image.handoff.lease_millis)?,
         );
+        let (started, interval) = (now(), (lease / LOOKS_PER_LEASE).min(LONGEST_LOOK));
         let pause = self.seen.map_or(Duration::ZERO, |(_, since)| {
-            (since.saturating_add(lease).saturating_sub(now())).min(lease / LOOKS_PER_LEASE)
+            (since.saturating_add(lease).saturating_sub(started)).min(interval)
         });
         // An error forgets what was seen: during an outage the primary could not have shown itself.
         let before = self.seen.take();
-        let until = now() + pause;
-        while follower.follow(until.saturating_sub(now()))? {
+        let wait = |follower: &Follower| match follower.tip().chain.closed {
+            true => Duration::ZERO,
+            false => (started + pause).saturating_sub(now()),
+        };
+        while follower.follow(wait(follower))? {
             moved(follower);
+            // A busy primary may never let a follower find the head.
+            if now() > started + LONGEST_LOOK && !follower.tip().chain.closed {
+                return Ok(Verdict::Alive);
+            }
         }
         let tip = follower.tip();
         let Some(cell) = site
@@ -248,7 +288,11 @@ impl Watch {
             // A fenced primary's late renewal says nothing about this one.
             signs.1 = before.map_or_else(Lease::default, |((_, lease), _)| lease);
         }
-        let unchanged = before.filter(|(earlier, _)| *earlier == signs);
+        // Nor could it while the log was slow to answer, so one look counts for half a lease at most.
+        let stalled = (now() - started).saturating_sub(lease / 2);
+        let unchanged = before
+            .filter(|(earlier, _)| *earlier == signs)
+            .map(|(signs, since)| (signs, since + stalled));
         self.seen = unchanged.or(Some((signs, now())));
         Ok(match unchanged {
             Some((_, since)) if asked_at.saturating_sub(since) >= lease => Verdict::Free,

@@ -16,7 +16,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
 use futures::StreamExt;
 use serde_json::json;
@@ -24,19 +23,17 @@ use serde_json::json;
 use self::connection::Connection;
 use self::head::HeadFinder;
 use self::objects::NatsObjects;
-use self::stream::{HEADER_BYTES, Stream, Wanted};
+use self::stream::{HEADER_BYTES, Info, Stream, Wanted};
 pub use self::url::NatsUrl;
-use crate::network::{READ_BYTES, READ_WINDOW};
+use crate::network::{READ_BYTES, READ_WINDOW, patiently};
 use crate::runtime::block_on;
-use crate::{Appended, Backend, LeaseCell, LogError, Result, Slot, SnapshotPlace};
+use crate::{Appended, Backend, Backlog, LeaseCell, LogError, Result, Slot, SnapshotPlace};
 
 const MAX_SLOT_BYTES: usize = 1 << 20;
 const MIN_MESSAGE_BYTES: usize = 4096;
 const READ_SLOTS: u64 = 4096;
 /// How often a waiting read looks, in case no notice of an append reaches it.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// Outlasts an election, which takes up to 9 s.
-const PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct NatsLog(Arc<Streams>);
 
@@ -88,18 +85,6 @@ fn connect(url: &NatsUrl) -> Result<Connection> {
     Ok(connection)
 }
 
-/// Repeats a call that is safe to repeat, until a leader change or a reconnection is over.
-async fn patiently<T, F: Future<Output = Result<T>>>(call: impl FnMut() -> F) -> Result<T> {
-    let start = Instant::now();
-    let pauses = ExponentialBuilder::new()
-        .with_min_delay(Duration::from_millis(20))
-        .with_max_delay(Duration::from_millis(500))
-        .without_max_times();
-    call.retry(pauses)
-        .when(|error| matches!(error, LogError::Unavailable(_)) && start.elapsed() < PATIENCE)
-        .await
-}
-
 impl Streams {
     async fn prepare(&self) -> Result<()> {
         let notices =
@@ -146,12 +131,22 @@ impl Streams {
     }
 
     async fn read_now(&self, from: Slot) -> Result<Vec<Bytes>> {
-        let Some(info) = self.head.find(&self.log, from.0).await? else {
+        let info = self.head.find(&self.log, from.0).await?;
+        self.fetch(from, info).await
+    }
+
+    async fn read_backlog(&self, from: Slot) -> Result<Backlog> {
+        let info = self.head.find(&self.log, u64::MAX).await?;
+        Ok(Backlog {
+            head: info.as_ref().map(|info| Slot(info.state.last_seq)),
+            slots: self.fetch(from, info).await?,
+        })
+    }
+
+    async fn fetch(&self, from: Slot, info: Option<Info>) -> Result<Vec<Bytes>> {
+        let Some(info) = info.filter(|info| from.0 <= info.state.last_seq) else {
             return Ok(Vec::new());
         };
-        if from.0 > info.state.last_seq {
-            return Ok(Vec::new());
-        }
         if from.0 < info.state.first_seq {
             return Err(LogError::Trimmed { wanted: from });
         }
@@ -234,14 +229,19 @@ impl Backend for NatsLog {
         block_on(async move { streams.read(from, wait).await })
     }
 
+    fn read_backlog(&self, from: Slot) -> Result<Backlog> {
+        let streams = self.0.clone();
+        block_on(async move { patiently(|| streams.read_backlog(from)).await })
+    }
+
     fn trim(&self, below: Slot) -> Result<()> {
         let streams = self.0.clone();
-        block_on(async move { streams.trim(below).await })
+        block_on(async move { patiently(|| streams.trim(below)).await })
     }
 
     fn stored_bytes(&self) -> Result<u64> {
         let streams = self.0.clone();
-        let info = block_on(async move { streams.log.info().await })?;
+        let info = block_on(async move { patiently(|| streams.log.info()).await })?;
         Ok(info.map_or(0, |info| info.state.bytes))
     }
 

@@ -26,9 +26,9 @@ use serde_json::json;
 use tokio::sync::{OnceCell, Semaphore};
 
 use super::connection::Connection;
-use super::patiently;
 use super::stream::{HEADER_BYTES, Stream, Wanted};
 use super::upload::{self, Upload};
+use crate::network::patiently;
 use crate::{LogError, Result, SnapshotPlace};
 
 /// Chunks share the connection with commits, which should not queue behind megabytes.

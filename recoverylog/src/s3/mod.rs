@@ -23,19 +23,22 @@ use tokio::sync::OnceCell;
 use self::bucket::{Bucket, slot_path};
 use self::reader::Reader;
 pub use self::url::S3Url;
+use crate::network::{patiently, retry_for};
 use crate::runtime::block_on;
-use crate::{Appended, Backend, LeaseCell, LogError, Result, Slot, SnapshotPlace};
+use crate::{Appended, Backend, Backlog, LeaseCell, LogError, Result, Slot, SnapshotPlace};
 
 const MAX_SLOT_BYTES: usize = 4 << 20;
 const LEASE: &str = "lease";
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(15);
+/// Short, since a first request that fails mostly means a wrong address.
+const FIRST_CONTACT: Duration = Duration::from_secs(1);
 /// What S3 deletes in one request.
 const DELETE_BATCH: usize = 1000;
 
 pub struct S3Log {
     bucket: Arc<Bucket>,
     /// Taken out for the length of a read, so that a read beside it starts afresh and never waits.
-    reader: Mutex<Reader>,
+    reader: Arc<Mutex<Reader>>,
     probed: Arc<OnceCell<()>>,
 }
 
@@ -43,12 +46,12 @@ impl S3Log {
     pub fn open(url: &S3Url) -> Result<Self> {
         let log = Self {
             bucket: Arc::new(Bucket::new(url)?),
-            reader: Mutex::default(),
+            reader: Arc::default(),
             probed: Arc::default(),
         };
         // Finds a missing bucket before a write does, on which some servers would create it.
         let bucket = log.bucket.clone();
-        block_on(async move { bucket.horizon().await })?;
+        block_on(async move { retry_for(FIRST_CONTACT, || bucket.horizon()).await })?;
         Ok(log)
     }
 }
@@ -66,6 +69,18 @@ async fn append(bucket: &Bucket, slot: Slot, bytes: Bytes) -> Result<Appended> {
         return Err(LogError::Trimmed { wanted: slot });
     }
     Ok(Appended::Written)
+}
+
+async fn read(
+    bucket: &Bucket,
+    kept: &Mutex<Reader>,
+    from: Slot,
+    wait: Duration,
+) -> Result<Backlog> {
+    let mut reader = std::mem::take(&mut *kept.lock());
+    let found = reader.read(bucket, from, wait).await;
+    *kept.lock() = reader;
+    found
 }
 
 async fn trim(bucket: &Bucket, below: Slot) -> Result<()> {
@@ -92,7 +107,7 @@ impl Backend for S3Log {
         let (bucket, probed) = (self.bucket.clone(), self.probed.clone());
         block_on(async move {
             probed
-                .get_or_try_init(|| bucket.probe())
+                .get_or_try_init(|| patiently(|| bucket.probe()))
                 .await
                 .map(|()| None)
         })
@@ -104,26 +119,25 @@ impl Backend for S3Log {
     }
 
     fn read(&self, from: Slot, wait: Duration) -> Result<Vec<Bytes>> {
-        let bucket = self.bucket.clone();
-        let mut reader = std::mem::take(&mut *self.reader.lock());
-        let (slots, reader) =
-            block_on(async move { (reader.read(&bucket, from, wait).await, reader) });
-        *self.reader.lock() = reader;
-        slots
+        let (bucket, reader) = (self.bucket.clone(), self.reader.clone());
+        Ok(block_on(async move { read(&bucket, &reader, from, wait).await })?.slots)
+    }
+
+    fn read_backlog(&self, from: Slot) -> Result<Backlog> {
+        let (bucket, reader) = (self.bucket.clone(), self.reader.clone());
+        block_on(async move { patiently(|| read(&bucket, &reader, from, Duration::ZERO)).await })
     }
 
     fn trim(&self, below: Slot) -> Result<()> {
         let bucket = self.bucket.clone();
-        block_on(async move { trim(&bucket, below).await })
+        block_on(async move { patiently(|| trim(&bucket, below)).await })
     }
 
     fn stored_bytes(&self) -> Result<u64> {
         let bucket = self.bucket.clone();
         block_on(async move {
-            let slots = bucket.slots(Slot::FIRST);
-            slots
-                .try_fold(0, |total, (_, bytes)| future::ok(total + bytes))
-                .await
+            let add = |total, (_, bytes)| future::ok(total + bytes);
+            patiently(|| bucket.slots(Slot::FIRST).try_fold(0, add)).await
         })
     }
 

@@ -4,12 +4,11 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 
 use super::bucket::{Bucket, slot_path};
 use crate::network::{READ_BYTES, READ_WINDOW};
-use crate::{LogError, Result, Slot};
+use crate::{Backlog, LogError, Result, Slot};
 
 /// What S3 lists in one request.
 const PAGE_SLOTS: usize = 1000;
@@ -36,12 +35,7 @@ struct Head {
 impl Reader {
     /// A read that may wait keeps to a pace that slackens as the log stays idle, even if that
     /// takes up to [`MAX_PAUSE`] longer than `wait`: requests are billed.
-    pub async fn read(
-        &mut self,
-        bucket: &Bucket,
-        from: Slot,
-        wait: Duration,
-    ) -> Result<Vec<Bytes>> {
+    pub async fn read(&mut self, bucket: &Bucket, from: Slot, wait: Duration) -> Result<Backlog> {
         let start = Instant::now();
         loop {
             let head = self.head.filter(|_| !wait.is_zero());
@@ -51,9 +45,9 @@ impl Reader {
             }
             let following =
                 head.is_some_and(|head| from.0.wrapping_sub(head.slot.0) < FOLLOW_SLOTS);
-            let slots = self.read_now(bucket, from, following).await?;
-            if !slots.is_empty() {
-                return Ok(slots);
+            let found = self.read_now(bucket, from, following).await?;
+            if !found.slots.is_empty() {
+                return Ok(found);
             }
             let same = self.head.filter(|head| head.slot == from);
             self.head = Some(Head {
@@ -62,21 +56,21 @@ impl Reader {
                 checked: Instant::now(),
             });
             if start.elapsed() >= wait {
-                return Ok(slots);
+                return Ok(found);
             }
         }
     }
 
-    async fn read_now(
-        &mut self,
-        bucket: &Bucket,
-        from: Slot,
-        following: bool,
-    ) -> Result<Vec<Bytes>> {
-        let mut log_goes_on = true;
+    async fn read_now(&mut self, bucket: &Bucket, from: Slot, following: bool) -> Result<Backlog> {
+        let (mut log_goes_on, mut head) = (true, None);
         if self.listed.front().map(|&(slot, _)| slot) != Some(from) {
             self.listed.clear();
-            log_goes_on = !following && self.list(bucket, from).await?;
+            let page = match following {
+                true => Vec::new(),
+                false => self.list(bucket, from).await?,
+            };
+            log_goes_on = !page.is_empty();
+            head = page.last().copied().filter(|_| page.len() < PAGE_SLOTS);
         }
         let mut slots = Vec::new();
         if following || log_goes_on {
@@ -97,17 +91,17 @@ impl Reader {
                 what: "it is missing".into(),
             });
         }
-        Ok(slots)
+        Ok(Backlog { slots, head })
     }
 
-    /// Notes the slots that run on from `from`, and says whether there is any at or after it.
-    async fn list(&mut self, bucket: &Bucket, from: Slot) -> Result<bool> {
+    /// Notes the slots that run on from `from`, and returns one page of those at or after it.
+    async fn list(&mut self, bucket: &Bucket, from: Slot) -> Result<Vec<Slot>> {
         let page: Vec<_> = bucket.slots(from).take(PAGE_SLOTS).try_collect().await?;
         let run = (from.0..)
             .zip(&page)
             .take_while(|(number, (slot, _))| slot.0 == *number);
         self.listed = run.map(|(_, listed)| *listed).collect();
-        Ok(!page.is_empty())
+        Ok(page.into_iter().map(|(slot, _)| slot).collect())
     }
 
     /// Takes one read's worth of slots off the listing, and counts them.

@@ -1,7 +1,7 @@
 //! The log's records and range, read without replaying them.
 
 use std::fmt;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use pagewake_proto::record::Body;
 use pagewake_proto::{Action, Catalog, FileChange};
@@ -47,7 +47,7 @@ impl History {
     fn read_after(site: &Site, start: Bookmark) -> Result<Option<Self>> {
         let mut player = Player::new(site.log.clone(), start);
         let mut last = start.is_start().then(Catalog::default);
-        while let Some(played) = player.play(Duration::ZERO)? {
+        while let Some(played) = player.play_backlog()? {
             if let Some(Body::Catalog(catalog)) = played.record.body {
                 last = Some(catalog);
             }
@@ -149,7 +149,7 @@ impl Iterator for Entries {
     type Item = Result<Entry>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let played = self.0.as_mut()?.play(Duration::ZERO);
+        let played = self.0.as_mut()?.play_backlog();
         Some(
             played
                 .inspect_err(|_| self.0 = None)

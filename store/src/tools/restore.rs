@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use chrono::{DateTime, SecondsFormat};
 use pagewake_recoverylog::file::{Disk, RealDisk};
@@ -107,7 +107,7 @@ pub(crate) fn follower_at(site: &Arc<Site>, at: RestorePoint) -> Result<Follower
 fn refuse_outside(site: &Site, history: &History, at: RestorePoint) -> Result<()> {
     let mut oldest = Player::new(site.log.clone(), history.horizon());
     if oldest.tip().is_start() {
-        oldest.play(Duration::ZERO)?;
+        oldest.play_backlog()?;
     }
     let (oldest, head) = (oldest.tip().chain, history.head);
     let (asked, is_future) = match at {
