@@ -5,6 +5,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use super::unused_port;
 
@@ -20,6 +21,7 @@ struct State {
     sockets: Vec<Arc<TcpStream>>,
     down: bool,
     stopped: bool,
+    delay: Duration,
     trigger: Option<Vec<u8>>,
     lost_answers: usize,
     requests: Option<Vec<u8>>,
@@ -62,6 +64,11 @@ impl Proxy {
         if down {
             self.cut();
         }
+    }
+
+    /// Holds back each piece of an answer for this long.
+    pub fn set_delay(&self, delay: Duration) {
+        self.state.lock().unwrap().delay = delay;
     }
 
     /// Delivers the next request that contains `text`, and drops the connection in place of the answer.
@@ -109,6 +116,8 @@ fn connect(state: &Arc<Mutex<State>>, client: TcpStream, server: TcpStream) -> [
     });
     let state = state.clone();
     pump(&server, &client, move |_| {
+        let delay = state.lock().unwrap().delay;
+        thread::sleep(delay);
         let doomed = doomed.load(Ordering::SeqCst);
         state.lock().unwrap().lost_answers += usize::from(doomed);
         !doomed

@@ -1,8 +1,14 @@
 //! Network logs, against real servers.
 
+mod bank;
+mod commands;
+mod failover;
 mod nats_access;
 mod nats_log;
+mod place;
 mod s3_log;
+mod session;
+mod standby;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,7 +20,21 @@ use pagewake_recoverylog::{
     Appended, Backend, Bookmark, Location, LogError, Machine, Player, Recorder, RecorderOptions,
     Slot,
 };
-use pagewake_tests::network::{Proxy, eventually};
+use pagewake_tests::network::{Proxy, Seaweed, eventually};
+
+#[test]
+fn stores_on_s3() {
+    let server = Seaweed::start();
+    let others: &[place::Scenario] = &[
+        (
+            "secrets",
+            commands::s3_credentials_reach_neither_output_nor_disk,
+        ),
+        ("bank", bank::on_s3),
+    ];
+    let scenarios = [failover::ON_S3, standby::ON_S3, commands::ON_S3, others];
+    place::run_on_s3(&server, scenarios.concat());
+}
 
 fn try_open(url: &str) -> Result<Arc<dyn Backend>, LogError> {
     Location::parse(url)?.open_log()

@@ -1,0 +1,94 @@
+//! One indexed row per commit, beside a bare publish and beside local SQLite.
+
+use anyhow::{Result, ensure};
+use pagewake::Store;
+use pagewake_recoverylog::runtime::block_on;
+use pagewake_tests::network::{Nats, NatsClient};
+use serde_json::json;
+
+use crate::harness::{Bench, scratch, seconds};
+use crate::store::workload::{INDEX, INSERT, Rows, TABLE, expect_rows, insert, plain};
+
+pub fn commits(bench: &mut Bench) -> Result<()> {
+    let (nats, directory) = (super::cluster()?, scratch()?);
+    let (count, pipelined_count) = (bench.scaled(1000), bench.scaled(100_000));
+    let node = Store::builder(directory.path());
+    let store = node.clone().log(nats.url("commits")).open()?;
+    store
+        .connect()?
+        .execute_batch(&format!("{TABLE}; {INDEX}"))?;
+    store.close()?;
+    let settings =
+        json!({ "name": "bare", "subjects": ["bare"], "num_replicas": 3, "storage": "file" });
+    nats.client().api("STREAM.CREATE.bare", settings);
+
+    // Any other server adds a hop, so each contender talks to the leader of its own stream.
+    let leader_of = |stream| [nats.ports[nats.settled_leader(stream)]];
+    let store = node
+        .log(Nats::url_at(&leader_of("commits"), "commits"))
+        .open()?;
+    let (client, mut rows) = (NatsClient::connect(&leader_of("bare")), Rows::new(0));
+    let [awaited, bare] = bench.medians(|| {
+        let before = store.counters().log_bytes;
+        let awaited = awaited(&store, &mut rows, count)?;
+        let bytes = (store.counters().log_bytes - before) / count;
+        Ok([awaited, bare_publishes(&client, count, bytes as usize)?])
+    })?;
+    bench.compare("nats_awaited", awaited, "bare publish", bare);
+    let [sqlite, pipelined] = bench.medians(|| {
+        Ok([
+            local_sqlite(count * 4)?,
+            pipelined(&store, &mut rows, pipelined_count)?,
+        ])
+    })?;
+    bench.compare("nats_pipelined", pipelined, "local SQLite", sqlite);
+    expect_rows(
+        &*store.connect()?,
+        (count + pipelined_count) * bench.rounds as u64,
+    )?;
+    Ok(store.close()?)
+}
+
+/// One after another, each acknowledged, without ever leaving the client's runtime.
+fn bare_publishes(client: &NatsClient, count: u64, bytes: usize) -> Result<f64> {
+    let client = client.0.clone();
+    let publish = async move {
+        for _ in 0..count {
+            let answer = client.request("bare", vec![1; bytes].into()).await?;
+            let answer = str::from_utf8(&answer.payload)?;
+            ensure!(!answer.contains("error"), "a publish failed: {answer}");
+        }
+        Ok(())
+    };
+    Ok(count as f64 / seconds(|| block_on(publish))?)
+}
+
+fn awaited(store: &Store, rows: &mut Rows, count: u64) -> Result<f64> {
+    let connection = store.connect()?;
+    let mut statement = connection.prepare(INSERT)?;
+    let commit = |_| statement.execute(rows.next()).map(drop);
+    Ok(count as f64 / seconds(|| Ok((0..count).try_for_each(commit)?))?)
+}
+
+/// Timed to the last acknowledgement.
+fn pipelined(store: &Store, rows: &mut Rows, count: u64) -> Result<f64> {
+    let mut connection = store.connect()?;
+    let taken = seconds(|| {
+        for _ in 0..count {
+            let txn = connection.begin()?;
+            insert(&txn, rows, 1)?;
+            drop(txn.start_commit()?);
+        }
+        Ok(store.barrier().wait().map(drop)?)
+    })?;
+    // Waits for a snapshot under way, which would otherwise slow the rival.
+    store.snapshot()?;
+    Ok(count as f64 / taken)
+}
+
+fn local_sqlite(count: u64) -> Result<f64> {
+    let (directory, mut rows) = (scratch()?, Rows::new(0));
+    let connection = plain(directory.path())?;
+    connection.execute_batch(&format!("{TABLE}; {INDEX}"))?;
+    Ok(count as f64 / seconds(|| insert(&connection, &mut rows, count))?)
+}
