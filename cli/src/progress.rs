@@ -11,10 +11,11 @@ pub fn bar(template: &str) -> ProgressBar {
     ProgressBar::no_length().with_style(style)
 }
 
-/// Shows a store's recovery.
+/// Shows a store's recovery, and its imports and exports.
 pub fn recovery() -> impl Fn(Progress) + Send + Sync {
     const FETCHING: &str =
         "fetching the snapshot {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
+    const COPYING: &str = "copying {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
     const REPLAYING: &str = "replaying the log {spinner} {bytes}, {bytes_per_sec}";
     let shown = Mutex::new(None::<(&str, ProgressBar)>);
     move |progress| {
@@ -25,6 +26,11 @@ pub fn recovery() -> impl Fn(Progress) + Send + Sync {
                 total_bytes,
                 ..
             } => Some((FETCHING, done_bytes, total_bytes)),
+            Progress::Copying {
+                done_bytes,
+                total_bytes,
+                ..
+            } => Some((COPYING, done_bytes, total_bytes)),
             Progress::Replaying { done_bytes, .. } => Some((REPLAYING, done_bytes, 0)),
             _ => None,
         };

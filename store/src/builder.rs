@@ -16,7 +16,7 @@ const MAX_UNCOVERED_BYTES: usize = 1 << 30;
 const LEASES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(50)..=Duration::from_secs(3600);
 
-/// How far a recovery has come.
+/// How far a recovery or a copy has come.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Progress {
@@ -34,7 +34,15 @@ pub enum Progress {
         /// Bytes of log so far.
         done_bytes: u64,
     },
-    /// Recovery has ended, well or not.
+    /// A database is being imported, exported or restored.
+    #[non_exhaustive]
+    Copying {
+        /// Bytes so far.
+        done_bytes: u64,
+        /// Bytes in the database.
+        total_bytes: u64,
+    },
+    /// The work has ended, well or not.
     Finished,
 }
 
@@ -175,7 +183,7 @@ impl Builder {
         self
     }
 
-    /// Reports how recovery is going. It may be called from any thread.
+    /// Reports how a recovery, an import or an export is going. It may be called from any thread.
     pub fn on_progress(mut self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         self.progress = Arc::new(report);
         self

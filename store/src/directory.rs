@@ -11,6 +11,7 @@
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use pagewake_proto::FORMAT_VERSION;
 use pagewake_recoverylog::LogError;
@@ -27,6 +28,7 @@ const LOG: &str = "log";
 const SCRATCH: &str = "scratch";
 const UNFINISHED: &str = "unfinished";
 const SCRATCH_PREFIX: &str = "pagewake-scratch-";
+const UNLOCKED_GRACE: Duration = Duration::from_secs(60);
 
 pub type Lock = Box<dyn Send + Sync>;
 
@@ -232,10 +234,13 @@ pub fn make_scratch(parent: &Path) -> Result<Scratch> {
 fn sweep_scratch(parent: &Path) {
     for name in RealDisk.list(parent).unwrap_or_default() {
         let path = parent.join(&name);
-        if name.starts_with(SCRATCH_PREFIX)
-            && let Ok(lock) = fs::File::open(path.join(LOCK))
-            && lock.try_lock().is_ok()
-        {
+        let is_abandoned = || match fs::File::open(path.join(LOCK)) {
+            Ok(lock) => lock.try_lock().is_ok(),
+            // Its maker died before it took the lock, or halfway through removing it.
+            Err(_) => (fs::metadata(&path).and_then(|found| found.modified()))
+                .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > UNLOCKED_GRACE)),
+        };
+        if name.starts_with(SCRATCH_PREFIX) && is_abandoned() {
             remove_tree(&path);
         }
     }

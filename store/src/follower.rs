@@ -88,7 +88,7 @@ impl Follower {
         bases: Vec<Base>,
         wanted: &dyn Fn(&Record) -> bool,
     ) -> Result<Self> {
-        let mut faults: Vec<Error> = Vec::new();
+        let (mut faults, mut gap): (Vec<Error>, _) = (Vec::new(), None);
         for base in bases {
             let (mut disk, path) = match open_base(site, shelf, &base) {
                 Ok(opened) => opened,
@@ -129,6 +129,9 @@ impl Follower {
                 remove_tree(&path);
             }
             match error.log() {
+                Some(LogError::Trimmed { wanted }) if matches!(base, Base::Snapshot(_)) => {
+                    gap.get_or_insert((*wanted, position));
+                }
                 Some(LogError::Trimmed { .. }) => {}
                 // An older base would open, without commits that this one proves were made.
                 Some(LogError::Diverged { position }) => {
@@ -143,7 +146,13 @@ impl Follower {
         Err(faults
             .into_iter()
             .nth(in_log.unwrap_or(0))
-            .unwrap_or_else(|| site.nothing_to_start_from()))
+            .unwrap_or_else(|| match gap {
+                Some((slot, position)) => Error::damaged(format_args!(
+                    "the log {} lacks slot {slot}, which the snapshot at position {position} needs",
+                    site.log_url
+                )),
+                None => site.nothing_to_start_from(),
+            }))
     }
 
     fn new(site: Arc<Site>, disk: Disk) -> Self {

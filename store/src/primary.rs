@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use crate::pages::{Durability, Image, Replica};
 use crate::site::Site;
-use crate::snapshots::Snapshotter;
+use crate::snapshots::{Occasion, Snapshotter};
 use crate::takeover::Writing;
 use crate::{Error, ErrorKind, Result};
 
@@ -98,10 +98,10 @@ impl Primary {
         Ok(self.recorder.push(body)?)
     }
 
-    pub fn snapshot(&self) -> Result<Position> {
+    pub fn snapshot(&self, occasion: Occasion) -> Result<Position> {
         let mut snapshotter = self.snapshotter.lock();
         self.check()?;
-        let taken = snapshotter.take(self);
+        let taken = snapshotter.take(self, occasion);
         self.replica.inspect(|image| {
             let base = if taken.is_ok() {
                 last_snapshot_weight(image)
@@ -130,7 +130,7 @@ impl Primary {
                 })
         };
         if is_due().unwrap_or(false)
-            && let Err(error) = self.snapshot()
+            && let Err(error) = self.snapshot(Occasion::Due)
             && self.check().is_ok()
         {
             tracing::warn!("cannot take a snapshot, and will try again later: {error}");

@@ -141,7 +141,12 @@ impl Standby {
 
     /// Writes a database, as of its last commit, to a new plain SQLite file. Returns its size.
     pub fn export(&self, name: &str, file: impl AsRef<Path>) -> Result<u64> {
-        tools::export(self.view()?, name, file.as_ref())
+        tools::export(
+            self.view()?,
+            name,
+            file.as_ref(),
+            &self.0.shared.site.settings.progress,
+        )
     }
 
     /// Positions and sizes. It asks the log and the snapshots' place for theirs.

@@ -8,6 +8,7 @@ use pagewake_recoverylog::Position;
 use pagewake_vfs::{Stream, StreamLimits, VfsError};
 
 use crate::primary::Primary;
+use crate::snapshots::Occasion;
 use crate::{Builder, Commit, Counters, Error, ErrorKind, Result, Role, Status, meters, tools};
 
 /// The primary of a store. Clones share it.
@@ -68,9 +69,10 @@ impl Store {
     }
 
     /// Takes a snapshot now, trims what it makes needless, and returns its position. Snapshots are
-    /// also taken in the background, and commits go on during either.
+    /// also taken in the background, and commits go on during either. This one also reads back the
+    /// files that it shares with older snapshots, and replaces any that is damaged.
     pub fn snapshot(&self) -> Result<Position> {
-        self.0.primary.snapshot()
+        self.0.primary.snapshot(Occasion::Requested)
     }
 
     /// Deletes a database that no connection has open or attached, and frees its space. Snapshots
@@ -93,7 +95,12 @@ impl Store {
         self.check()?;
         let view = self.0.primary.replica.view()?;
         self.barrier().wait()?;
-        tools::export(view, name, file.as_ref())
+        tools::export(
+            view,
+            name,
+            file.as_ref(),
+            &self.0.primary.site.settings.progress,
+        )
     }
 
     /// Positions and sizes. It asks the log and the snapshots' place for theirs.

@@ -1,6 +1,7 @@
 //! Files are kept as blocks of one size whatever SQLite's page size is, so that journals, the WAL
 //! and a change of page size need no handling of their own.
 
+use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,6 +11,33 @@ pub const BLOCK_BYTES: usize = 4096;
 pub static ZERO_BLOCK: [u8; BLOCK_BYTES] = [0; BLOCK_BYTES];
 
 pub type Block = Arc<[u8; BLOCK_BYTES]>;
+
+const MOST_SPARE_BLOCKS: usize = 16;
+
+thread_local! {
+    /// A commit replaces about as many blocks as it writes, and these are still in the CPU's cache.
+    static SPARE: RefCell<Vec<Block>> = const { RefCell::new(Vec::new()) };
+}
+
+pub fn copy_block(bytes: &[u8; BLOCK_BYTES]) -> Block {
+    match SPARE.try_with(|spare| spare.borrow_mut().pop()) {
+        Ok(Some(mut block)) => {
+            Arc::make_mut(&mut block).copy_from_slice(bytes);
+            block
+        }
+        _ => Arc::new(*bytes),
+    }
+}
+
+/// Drops a block, or keeps its memory for [`copy_block`].
+pub fn recycle_block(block: Block) {
+    let _ = SPARE.try_with(|spare| {
+        let mut spare = spare.borrow_mut();
+        if Arc::strong_count(&block) == 1 && spare.len() < MOST_SPARE_BLOCKS {
+            spare.push(block);
+        }
+    });
+}
 
 /// Something that files can be read from.
 pub trait Blocks {

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -24,6 +25,18 @@ pub trait DiskFile: Send + Sync {
     fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
     fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
+
+    /// Page by page: after one large write the kernel keeps large folios, which slow every sync.
+    fn write_zeros(&self, range: Range<u64>) -> io::Result<()> {
+        const PAGE: [u8; 4096] = [0; 4096];
+        let mut at = range.start;
+        while at < range.end {
+            let next = (at + 1).next_multiple_of(PAGE.len() as u64).min(range.end);
+            self.write(&PAGE[..(next - at) as usize], at)?;
+            at = next;
+        }
+        Ok(())
+    }
 }
 
 /// The machine's own file system.

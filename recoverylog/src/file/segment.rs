@@ -216,13 +216,15 @@ impl Segment {
     /// Writes the next frame, followed by `zeros` zero bytes, and syncs.
     pub fn write_frame(&mut self, payload: &[u8], zeros: u64) -> Result<()> {
         let frame_bytes = frame_bytes(payload.len());
-        let mut frame = Vec::with_capacity((frame_bytes + zeros) as usize);
+        let mut frame = Vec::with_capacity(frame_bytes as usize);
         frame.put_u64_le(self.next.0);
         frame.put_u32_le(payload.len() as u32);
         frame.put_u32_le(crc32fast::hash(payload));
         frame.put_u32_le(self.salted_checksum(&frame));
         frame.put_slice(payload);
-        frame.resize((frame_bytes + zeros) as usize, 0);
+        frame.resize(frame_bytes as usize, 0);
+        let end = self.offset + frame_bytes;
+        (self.file.write_zeros(end..end + zeros)).map_err(LogError::io("write", &self.path))?;
         self.write(&frame, self.offset)?;
         if !planted::is(Fault::AckBeforeSync) {
             self.sync()?;

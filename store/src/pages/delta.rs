@@ -23,10 +23,11 @@ const POINTER_BYTES: usize = 2;
 const INDEX_AFTER_BYTES: usize = 16;
 const INDEX_STRIDE: usize = 4;
 const INDEX_BITS: u32 = 11;
+const USUAL_EDIT_BYTES: usize = 256;
 
 /// Empty if the blocks are equal.
 pub fn diff(old: &Bytes, new: &Bytes) -> Vec<u8> {
-    let mut edits = Vec::new();
+    let mut edits = Vec::with_capacity(USUAL_EDIT_BYTES);
     let mut index: Option<Box<[u16]>> = None;
     let (mut done, mut at) = (0, 0);
     while at + WORD <= BLOCK_BYTES {

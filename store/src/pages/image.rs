@@ -120,7 +120,7 @@ impl Image {
                 ..FileChange::default()
             };
             let Some(overlay) = overlay else {
-                self.files.remove(&name);
+                self.remove(&name);
                 change.set_action(Action::Delete);
                 recorded.push(change);
                 continue;
@@ -144,7 +144,8 @@ impl Image {
                         edits,
                         checksum: crc32fast::hash(&block[..]),
                     });
-                    file.dirty.blocks.insert(index, block);
+                    let replaced = file.dirty.blocks.insert(index, block);
+                    replaced.into_iter().for_each(pagewake_vfs::recycle_block);
                 }
             }
             let is_resized = std::mem::replace(&mut file.size, change.size) != change.size;
@@ -160,7 +161,7 @@ impl Image {
         let position = self.position.next();
         for change in &changes.files {
             if change.action() == Action::Delete {
-                self.files.remove(change.name.as_str());
+                self.remove(&change.name);
                 continue;
             }
             let (file, disk) = self.start_change(change)?;
@@ -188,8 +189,24 @@ impl Image {
         Ok(())
     }
 
+    fn remove(&mut self, name: &str) {
+        self.weigh_shrinking(name, 0);
+        self.files.remove(name);
+    }
+
+    /// What a database loses counts towards the next snapshot, which is what frees the room.
+    fn weigh_shrinking(&mut self, name: &str, size: u64) {
+        if names::role(name).0 == names::Role::Database {
+            let old_size = self.files.get(name).map_or(0, |file| file.size);
+            self.weight += old_size.saturating_sub(size);
+        }
+    }
+
     /// Does all of a change that comes before its patches.
     fn start_change(&mut self, change: &FileChange) -> Result<(&mut File, &Disk)> {
+        if change.kept_blocks.is_some() {
+            self.weigh_shrinking(&change.name, change.size);
+        }
         if change.action() == Action::Create {
             self.next_file_id += 1;
             let file = File {

@@ -6,11 +6,14 @@
 
 mod cache;
 pub mod delta;
+mod disk;
 mod image;
+mod read_ahead;
 mod replica;
 mod rocks;
 
 pub use cache::Cache;
+pub use disk::Disk;
 pub use image::Image;
 pub use replica::{Durability, Replica};
-pub use rocks::{Disk, PageDirectory};
+pub use rocks::PageDirectory;

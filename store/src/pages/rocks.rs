@@ -4,70 +4,49 @@
 //! crash the directory holds some earlier cut, whole.
 
 use std::any::Any;
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fs, io};
 
 use pagewake_proto::{Cut, FORMAT_VERSION};
+use pagewake_recoverylog::LogError;
 use pagewake_recoverylog::file::{Disk as _, RealDisk};
-use pagewake_recoverylog::{Bookmark, LogError};
-use pagewake_vfs::{BLOCK_BYTES, Block};
+use pagewake_vfs::BLOCK_BYTES;
 use parking_lot::{Mutex, RwLock};
 use prost::Message;
 use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{
-    BlockBasedOptions, BoundColumnFamily, ColumnFamilyDescriptor, DBCompressionType,
-    DBWithThreadMode, FlushOptions, LogLevel, MultiThreaded, Options, ReadOptions,
-    SnapshotWithThreadMode, WriteBatch, WriteOptions,
+    BlockBasedOptions, BottommostLevelCompaction, BoundColumnFamily, ColumnFamilyDescriptor,
+    CompactOptions, DBCompressionType, DBWithThreadMode, LogLevel, MultiThreaded, Options,
+    properties,
 };
 
-use super::Cache;
-use super::cache::{Entry, Key};
-use super::image::Layer;
+use super::cache::Key;
+use super::{Cache, Disk};
 use crate::directory::Scratch;
 use crate::{Error, ErrorKind, Result};
 
-type Rocks = DBWithThreadMode<MultiThreaded>;
+pub(super) type Rocks = DBWithThreadMode<MultiThreaded>;
 
-const CUT_KEY: &[u8] = b"cut";
-const CUT_FAMILY: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
+pub(super) const CUT_KEY: &[u8] = b"cut";
+pub(super) const CUT_FAMILY: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
+/// What a few flushes add to any file before RocksDB compacts them by itself.
+const UNCOMPACTED_BYTES: u64 = 96 << 20;
 
 pub struct PageDirectory {
-    rocks: Rocks,
-    path: PathBuf,
-    cache: Cache,
+    pub(super) rocks: Rocks,
+    pub(super) path: PathBuf,
+    pub(super) cache: Cache,
     cache_id: u64,
-    cache_hits: metrics::Counter,
-    cache_misses: metrics::Counter,
+    pub(super) cache_hits: metrics::Counter,
+    pub(super) cache_misses: metrics::Counter,
     /// Counts the cuts written since opening. A read of an older cut must not fill the cache.
-    newest_cut: RwLock<u64>,
+    pub(super) newest_cut: RwLock<u64>,
     /// The cut that RocksDB holds. Locked while it changes, and while a checkpoint is made of it.
-    cut: Mutex<Cut>,
+    pub(super) cut: Mutex<Cut>,
     /// Whatever must outlive RocksDB: the directory's lock, or a scratch directory.
     _keep: Arc<dyn Any + Send + Sync>,
-}
-
-struct Handles<'a> {
-    options: ReadOptions,
-    families: BTreeMap<u64, Arc<BoundColumnFamily<'a>>>,
-    _snapshot: SnapshotWithThreadMode<'a, Rocks>,
-}
-
-self_cell::self_cell!(
-    struct Pinned {
-        owner: Arc<PageDirectory>,
-        #[covariant]
-        dependent: Handles,
-    }
-);
-
-/// One cut of a page directory. It stays readable while later cuts are written.
-pub struct Disk {
-    pinned: Pinned,
-    number: u64,
-    pub cut: Cut,
 }
 
 impl PageDirectory {
@@ -85,7 +64,7 @@ impl PageDirectory {
                 directory.rocks.drop_cf(name).map_err(failure(path))?;
             }
         }
-        directory.pin(cut, 0)
+        Disk::pin(&directory, cut, 0)
     }
 
     /// Reads a directory that another process may be writing, through a copy whose table files are
@@ -102,7 +81,7 @@ impl PageDirectory {
             Rocks::open_cf_descriptors_read_only(&options, &copy, descriptors(&names), false);
         let directory = Self::wrap(rocks, path, Cache::new(0), Arc::new(scratch))?;
         let cut = directory.cut.lock().clone();
-        directory.pin(cut, 0)
+        Disk::pin(&directory, cut, 0)
     }
 
     fn wrap(
@@ -147,30 +126,27 @@ impl PageDirectory {
         Ok(cut.clone())
     }
 
-    fn pin(self: &Arc<Self>, cut: Cut, number: u64) -> Result<Disk> {
-        let pinned = Pinned::try_new(self.clone(), |directory| {
-            let snapshot = directory.rocks.snapshot();
-            let mut options = ReadOptions::default();
-            options.fill_cache(false);
-            options.set_snapshot(&snapshot);
-            let families = cut
-                .files
-                .iter()
-                .map(|file| Ok((file.id, directory.family(&family_name(file.id))?)));
-            Ok::<_, Error>(Handles {
-                options,
-                families: families.collect::<Result<_>>()?,
-                _snapshot: snapshot,
-            })
-        })?;
-        Ok(Disk {
-            pinned,
-            number,
-            cut,
-        })
+    /// RocksDB compacts only as more is written, so a file that has shrunk would keep its old size
+    /// in every snapshot.
+    pub fn compact_shrunk_files(&self) {
+        let files = self.cut.lock().files.clone();
+        for file in files {
+            let Ok(family) = self.family(&family_name(file.id)) else {
+                continue;
+            };
+            let stored = (self.rocks)
+                .property_int_value_cf(&family, properties::LIVE_SST_FILES_SIZE)
+                .unwrap_or_default();
+            if stored > Some(2 * file.size + UNCOMPACTED_BYTES) {
+                let mut all_levels = CompactOptions::default();
+                all_levels.set_bottommost_level_compaction(BottommostLevelCompaction::Force);
+                let everything = None::<&[u8]>;
+                (self.rocks).compact_range_cf_opt(&family, everything, everything, &all_levels);
+            }
+        }
     }
 
-    fn family(&self, name: &str) -> Result<Arc<BoundColumnFamily<'_>>> {
+    pub(super) fn family(&self, name: &str) -> Result<Arc<BoundColumnFamily<'_>>> {
         let missing = || {
             damage(
                 &self.path,
@@ -180,130 +156,12 @@ impl PageDirectory {
         self.rocks.cf_handle(name).ok_or_else(missing)
     }
 
-    fn cache_key(&self, file: u64, block: u64) -> Key {
+    pub(super) fn cache_key(&self, file: u64, block: u64) -> Key {
         Key {
             directory: self.cache_id,
             file,
             block,
         }
-    }
-}
-
-impl Disk {
-    pub fn directory(&self) -> &Arc<PageDirectory> {
-        self.pinned.borrow_owner()
-    }
-
-    pub fn bookmark(&self) -> Bookmark {
-        (&self.cut.bookmark).into()
-    }
-
-    pub(super) fn block(&self, file: u64, index: u64) -> Result<Option<Block>> {
-        let (directory, handles) = (self.directory(), self.pinned.borrow_dependent());
-        let key = directory.cache_key(file, index);
-        if let Some(entry) = directory.cache.0.get(&key)
-            && entry.since_cut <= self.number
-        {
-            directory.cache_hits.increment(1);
-            return Ok(Some(entry.block));
-        }
-        directory.cache_misses.increment(1);
-        let Some(family) = handles.families.get(&file) else {
-            return Ok(None);
-        };
-        let found = directory
-            .rocks
-            .get_pinned_cf_opt(family, block_key(index), &handles.options);
-        let Some(bytes) = found.map_err(failure(&directory.path))? else {
-            return Ok(None);
-        };
-        let block: Block = Arc::<[u8]>::from(&*bytes)
-            .try_into()
-            .map_err(|_| damage(&directory.path, "a block has the wrong size"))?;
-        let newest_cut = directory.newest_cut.read();
-        if *newest_cut == self.number {
-            let entry = Entry {
-                since_cut: self.number,
-                block: block.clone(),
-            };
-            directory.cache.0.insert(key, entry);
-        }
-        Ok(Some(block))
-    }
-
-    /// Writes the next cut, durably. This must be the newest one, and `layers` all that changed since.
-    pub(super) fn advance(&self, cut: Cut, layers: &BTreeMap<u64, Layer>) -> Result<Self> {
-        let directory = self.directory();
-        let (rocks, path) = (&directory.rocks, &directory.path);
-        let mut current = directory.cut.lock();
-        let stored_blocks = |id: u64| {
-            let stored = self.cut.files.iter().find(|file| file.id == id);
-            stored.map(|file| file.size.div_ceil(BLOCK_BYTES as u64))
-        };
-        let cut_off = |id: u64, layer: &Layer| layer.kept_blocks..stored_blocks(id).unwrap_or(0);
-
-        let block_count: usize = layers.values().map(|layer| layer.blocks.len()).sum();
-        let mut batch =
-            WriteBatch::with_capacity_bytes(block_count * (BLOCK_BYTES + 16) + BLOCK_BYTES);
-        let mut families = vec![directory.family(CUT_FAMILY)?];
-        for (id, layer) in layers {
-            if stored_blocks(*id).is_none() {
-                rocks
-                    .create_cf(family_name(*id), &options())
-                    .map_err(failure(path))?;
-            }
-            let family = directory.family(&family_name(*id))?;
-            let cut_off = cut_off(*id, layer);
-            if !cut_off.is_empty() {
-                batch.delete_range_cf(&family, block_key(cut_off.start), block_key(cut_off.end));
-            }
-            for (index, block) in &layer.blocks {
-                batch.put_cf(&family, block_key(*index), &block[..]);
-            }
-            families.push(family);
-        }
-        batch.put(
-            CUT_KEY,
-            [vec![FORMAT_VERSION], cut.encode_to_vec()].concat(),
-        );
-        let mut unlogged = WriteOptions::default();
-        unlogged.disable_wal(true);
-        rocks.write_opt(batch, &unlogged).map_err(failure(path))?;
-        let families: Vec<_> = families.iter().collect();
-        rocks
-            .flush_cfs_opt(&families, &FlushOptions::default())
-            .map_err(failure(path))?;
-        *current = cut.clone();
-
-        let number = self.number + 1;
-        *directory.newest_cut.write() = number;
-        for (id, layer) in layers {
-            for index in cut_off(*id, layer) {
-                directory.cache.0.remove(&directory.cache_key(*id, index));
-            }
-            for (index, block) in &layer.blocks {
-                let entry = Entry {
-                    since_cut: number,
-                    block: block.clone(),
-                };
-                directory
-                    .cache
-                    .0
-                    .insert(directory.cache_key(*id, *index), entry);
-            }
-        }
-        // Older cuts keep their handles, and RocksDB frees the space when the last is gone.
-        for dead in self
-            .cut
-            .files
-            .iter()
-            .filter(|file| !layers.contains_key(&file.id))
-        {
-            rocks
-                .drop_cf(&family_name(dead.id))
-                .map_err(failure(path))?;
-        }
-        directory.pin(cut, number)
     }
 }
 
@@ -329,11 +187,11 @@ fn copy_live(from: &Path, to: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn family_name(file: u64) -> String {
+pub(super) fn family_name(file: u64) -> String {
     format!("file-{file}")
 }
 
-fn block_key(index: u64) -> [u8; 8] {
+pub(super) fn block_key(index: u64) -> [u8; 8] {
     (index * BLOCK_BYTES as u64).to_be_bytes()
 }
 
@@ -343,7 +201,7 @@ fn descriptors(names: &[String]) -> impl Iterator<Item = ColumnFamilyDescriptor>
         .map(|name| ColumnFamilyDescriptor::new(name, options()))
 }
 
-fn options() -> Options {
+pub(super) fn options() -> Options {
     let mut table = BlockBasedOptions::default();
     // The page cache above does this job, without a lookup in each level.
     table.disable_cache();
@@ -372,14 +230,14 @@ fn options() -> Options {
     options
 }
 
-fn damage(path: &Path, cause: impl std::fmt::Display) -> Error {
+pub(super) fn damage(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::damaged(format_args!(
         "the page directory {} is damaged: {cause}",
         path.display()
     ))
 }
 
-fn failure(path: &Path) -> impl FnOnce(rocksdb::Error) -> Error {
+pub(super) fn failure(path: &Path) -> impl FnOnce(rocksdb::Error) -> Error {
     move |cause| match cause.kind() {
         rocksdb::ErrorKind::IOError if !cause.as_ref().contains("No such file") => Error::new(
             ErrorKind::Unavailable,

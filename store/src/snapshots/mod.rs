@@ -20,4 +20,4 @@ mod transfer;
 pub use manifest::{decode as decode_manifest, name as manifest_name};
 pub use retention::horizon;
 pub use shelf::Shelf;
-pub use taking::Snapshotter;
+pub use taking::{Occasion, Snapshotter};

@@ -22,9 +22,16 @@ pub struct Snapshotter {
     fingerprints: BTreeMap<String, (u64, u64)>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Occasion {
+    Due,
+    /// Somebody asked, perhaps after `verify` failed, so files on the shelf are not taken on trust.
+    Requested,
+}
+
 impl Snapshotter {
     /// Returns the snapshot's position.
-    pub fn take(&mut self, primary: &Primary) -> Result<Position> {
+    pub fn take(&mut self, primary: &Primary, occasion: Occasion) -> Result<Position> {
         let site = &primary.site;
         let shelf = site.shelf()?;
         primary.flush()?;
@@ -37,11 +44,12 @@ impl Snapshotter {
         })?;
         let scratch = site.directory.scratch()?;
         let checkpoint = scratch.path().join("checkpoint");
+        pages.compact_shrunk_files();
         let cut = pages.checkpoint(&checkpoint)?;
         let bookmark = Bookmark::from(&cut.bookmark);
 
         let (mut sound, mut manifests) = read_manifests(&shelf, &catalog)?;
-        let manifest = self.ship(&shelf, &checkpoint, &bookmark, &manifests)?;
+        let manifest = self.ship(&shelf, &checkpoint, &bookmark, &manifests, occasion)?;
         shelf.put(
             shelf::path(MANIFESTS, &manifest::name(&bookmark)),
             manifest::encode(&manifest),
@@ -104,12 +112,20 @@ impl Snapshotter {
         checkpoint: &Path,
         bookmark: &Bookmark,
         kept: &BTreeMap<String, Manifest>,
+        occasion: Occasion,
     ) -> Result<Manifest> {
         let present = shelf.list(FILES)?;
         let shipped: BTreeMap<_, _> = (kept.values().flat_map(|manifest| &manifest.files))
             .filter(|file| present.get(&file.object) == Some(&file.size))
             .map(|file| ((file.name.as_str(), file.size, file.checksum), file))
             .collect();
+        // A file that was fetched by linking must not pass for sound with a new checksum.
+        for file in shipped
+            .values()
+            .filter(|file| shelf.is_linked(file, checkpoint))
+        {
+            (self.fingerprints).insert(file.name.clone(), (file.size, file.checksum));
+        }
         let mut names = RealDisk
             .list(checkpoint)
             .map_err(Error::io("list", checkpoint))?;
@@ -122,12 +138,19 @@ impl Snapshotter {
         for name in names {
             let source = checkpoint.join(&name);
             let known = self.fingerprints.get(&name).copied();
-            let (size, checksum) = known.map_or_else(|| transfer::fingerprint(&source), Ok)?;
+            let trusted = known.filter(|_| occasion == Occasion::Due);
+            let (size, checksum) = trusted.map_or_else(|| transfer::fingerprint(&source), Ok)?;
+            if known.is_some_and(|known| known != (size, checksum)) {
+                return Err(Error::damaged(format_args!(
+                    "{name} of the page directory has changed on the disk: \
+                     close the store, delete its pages directory and open it again"
+                )));
+            }
             self.fingerprints.insert(name.clone(), (size, checksum));
             // Only table files are shared, so that one small damaged file costs one snapshot.
-            if let Some(file) = shipped
-                .get(&(name.as_str(), size, checksum))
-                .filter(|_| transfer::is_immutable(&name))
+            if let Some(file) = shipped.get(&(name.as_str(), size, checksum))
+                && transfer::is_immutable(&name)
+                && (occasion == Occasion::Due || shelf.is_sound(file)?)
             {
                 files.push((*file).clone());
                 continue;

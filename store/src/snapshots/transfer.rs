@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
@@ -17,7 +18,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::Shelf;
 use super::shelf::{self, FILES, failure};
 use crate::builder::{Progress, ProgressFn};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 const PARALLEL_FETCHES: usize = 4;
 const PARALLEL_PARTS: usize = 2;
@@ -71,6 +72,27 @@ impl Shelf {
             upload.shutdown().await
         });
         uploaded.map_err(failure("write", &path))
+    }
+
+    /// Whether the shelf's copy and the one in `checkpoint` are the same file on the disk.
+    pub(super) fn is_linked(&self, file: &ManifestFile, checkpoint: &Path) -> bool {
+        let identity = |path| fs::metadata(path).ok().map(|at| (at.dev(), at.ino()));
+        let shelved = (self.directory.as_ref())
+            .and_then(|directory| identity(directory.join(FILES).join(&file.object)));
+        shelved.is_some() && shelved == identity(checkpoint.join(&file.name))
+    }
+
+    /// Reads a file back, and compares it with its checksum.
+    pub(super) fn is_sound(&self, file: &ManifestFile) -> Result<bool> {
+        // On its own thread, since the caller's may belong to an async runtime.
+        let read = std::thread::scope(|scope| {
+            let reader = scope.spawn(|| self.read_through(file, |_| Ok(())));
+            (reader.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
+        match read {
+            Err(error) if error.kind() == ErrorKind::Damaged => Ok(false),
+            found => Ok(found? == (file.size, file.checksum)),
+        }
     }
 
     /// Fills the new directory `target` with a snapshot's files, each of them checked.
@@ -142,6 +164,26 @@ impl Shelf {
         sync: bool,
         advance: &dyn Fn(u64),
     ) -> Result<(u64, u64)> {
+        let output = File::create(target).map_err(Error::io("create", target))?;
+        let mut output = io::BufWriter::with_capacity(1 << 20, output);
+        let found = self.read_through(file, |chunk| {
+            advance(chunk.len() as u64);
+            output.write_all(chunk).map_err(Error::io("write", target))
+        })?;
+        let finished = output.flush().and_then(|()| match sync {
+            true => output.get_ref().sync_all(),
+            false => Ok(()),
+        });
+        finished.map_err(Error::io("write", target))?;
+        Ok(found)
+    }
+
+    /// Returns the size and checksum of what it gave to `consume`.
+    fn read_through(
+        &self,
+        file: &ManifestFile,
+        mut consume: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<(u64, u64)> {
         let path = shelf::path(FILES, &file.object);
         let (objects, wanted) = (self.objects.clone(), path.clone());
         let (sender, mut chunks) = tokio::sync::mpsc::channel(4);
@@ -154,12 +196,7 @@ impl Shelf {
                 && sender.send(chunk).await.is_ok()
             {}
         });
-        let output = File::create(target).map_err(Error::io("create", target))?;
-        let (mut output, mut hasher, mut size) = (
-            io::BufWriter::with_capacity(1 << 20, output),
-            Xxh3::new(),
-            0,
-        );
+        let (mut hasher, mut size) = (Xxh3::new(), 0);
         while let Some(chunk) = chunks.blocking_recv() {
             let chunk = chunk.map_err(|cause| match cause {
                 object_store::Error::NotFound { .. } => {
@@ -168,20 +205,9 @@ impl Shelf {
                 _ => failure("read", &path)(cause),
             })?;
             hasher.update(&chunk);
-            output
-                .write_all(&chunk)
-                .map_err(Error::io("write", target))?;
+            consume(&chunk)?;
             size += chunk.len() as u64;
-            advance(chunk.len() as u64);
         }
-        let finished = output.flush().and_then(|()| {
-            if sync {
-                output.get_ref().sync_all()
-            } else {
-                Ok(())
-            }
-        });
-        finished.map_err(Error::io("write", target))?;
         Ok((size, hasher.digest()))
     }
 }

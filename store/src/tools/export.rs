@@ -8,11 +8,12 @@ use std::sync::Arc;
 use pagewake_recoverylog::file::{Disk, RealDisk};
 use pagewake_vfs::{Committed, View, names};
 
-use super::PIECE_BYTES;
+use super::{Copying, PIECE_BYTES};
+use crate::builder::ProgressFn;
 use crate::pages::Image;
 use crate::{Error, Result};
 
-pub fn export(view: Arc<Image>, name: &str, file: &Path) -> Result<u64> {
+pub fn export(view: Arc<Image>, name: &str, file: &Path, report: &ProgressFn) -> Result<u64> {
     let name = names::database(name)?;
     if view.stat(name).is_none() && name != names::MAIN {
         return Err(names::missing(name).into());
@@ -31,7 +32,7 @@ pub fn export(view: Arc<Image>, name: &str, file: &Path) -> Result<u64> {
         .permissions(std::fs::Permissions::from_mode(0o644))
         .tempfile_in(parent)
         .map_err(|cause| Error::io("create a file in", parent)(cause.kind().into()))?;
-    let mut pieces = pieces(&database);
+    let mut pieces = pieces(&database, report);
     while let piece = pieces()?
         && !piece.is_empty()
     {
@@ -50,13 +51,16 @@ pub fn export(view: Arc<Image>, name: &str, file: &Path) -> Result<u64> {
 }
 
 /// Gives the database piece by piece, and then empty pieces.
-pub fn pieces(database: &Committed) -> impl FnMut() -> pagewake_vfs::Result<Vec<u8>> {
-    let mut offset = 0;
+pub fn pieces(
+    database: &Committed,
+    report: &ProgressFn,
+) -> impl FnMut() -> pagewake_vfs::Result<Vec<u8>> {
+    let mut copying = Copying::new(report, database.size());
     move || {
         let mut piece = vec![0; PIECE_BYTES];
-        let count = database.read(&mut piece, offset)?;
+        let count = database.read(&mut piece, copying.done_bytes)?;
         piece.truncate(count);
-        offset += count as u64;
+        copying.advance(count);
         Ok(piece)
     }
 }

@@ -9,7 +9,7 @@ use pagewake_vfs::VfsError;
 use rusqlite::OpenFlags;
 use rusqlite::backup::{Backup, StepResult};
 
-use super::PIECE_BYTES;
+use super::{Copying, PIECE_BYTES};
 use crate::{Error, ErrorKind, Result, Store};
 
 impl Store {
@@ -36,14 +36,15 @@ impl Store {
         }
         let path = if mode == "wal" { merged } else { path };
         let input = File::open(&path).map_err(Error::io("read", &path))?;
-        let mut size = 0;
+        let size = input.metadata().map_err(Error::io("read", &path))?.len();
+        let mut copying = Copying::new(&self.0.primary.site.settings.progress, size);
         self.0.stream.load(name, || {
             let mut piece = Vec::with_capacity(PIECE_BYTES);
             let read = (&input).take(PIECE_BYTES as u64).read_to_end(&mut piece);
-            size += read.map_err(|cause| VfsError::from(Error::io("read", &path)(cause)))? as u64;
+            copying.advance(read.map_err(|cause| VfsError::from(Error::io("read", &path)(cause)))?);
             Ok(piece)
         })?;
-        Ok(size)
+        Ok(copying.done_bytes)
     }
 }
 

@@ -73,10 +73,8 @@ impl Builder {
             .cache(site.cache.clone())
             .open()?;
         for name in view.databases() {
-            store
-                .0
-                .stream
-                .load(name, pieces(&Committed::new(view.clone(), name)?))?;
+            let database = Committed::new(view.clone(), name)?;
+            (store.0.stream).load(name, pieces(&database, &site.settings.progress))?;
         }
         store.close()?;
         refuse_existing(&target)?;

@@ -9,6 +9,7 @@ use super::history::History;
 use crate::follower::{self, Base, Follower};
 use crate::pages::{Image, PageDirectory};
 use crate::site::Site;
+use crate::snapshots::Shelf;
 use crate::{Builder, Error, ErrorKind, Result, Standby};
 
 /// How often a check starts again because a live primary changed the files under it.
@@ -64,7 +65,18 @@ impl Builder {
 }
 
 fn verify(site: &Arc<Site>) -> Result<Verified> {
-    let (history, shelf) = (History::read(site)?, site.shelf()?);
+    let shelf = site.shelf()?;
+    let newest = shelf
+        .manifests()?
+        .first()
+        .map(|name| Shelf::position_of(name));
+    let history = History::read(site)?;
+    if let Some(position) = newest.filter(|position| *position > history.head.position) {
+        return Err(Error::damaged(format_args!(
+            "a snapshot is at position {position}, and the log ends at {}: the log has lost records",
+            history.head.position
+        )));
+    }
     let mut bases = history.bases().map(|(base, _)| base);
     let oldest = bases.next().unwrap_or(Base::Nothing);
     let mut rebuilt = Follower::recover_from(site, &|_| false, |_| Ok(vec![oldest.clone()]))?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::Result;
-use crate::block::{BLOCK_BYTES, Block, ZERO_BLOCK, pieces};
+use crate::block::{BLOCK_BYTES, Block, ZERO_BLOCK, copy_block, pieces};
 
 #[derive(Clone)]
 pub struct Overlay {
@@ -50,7 +50,7 @@ impl Overlay {
         for piece in pieces(offset, bytes.len()) {
             let part = &bytes[piece.in_buffer];
             if let Ok(whole) = <&[u8; BLOCK_BYTES]>::try_from(part) {
-                self.blocks.insert(piece.index, Arc::new(*whole));
+                self.blocks.insert(piece.index, copy_block(whole));
             } else {
                 self.edit(piece.index, below)?[piece.in_block].copy_from_slice(part);
             }

@@ -1,0 +1,229 @@
+//! One cut of a page directory: reading its blocks, and writing the cut that follows it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+
+use pagewake_proto::{Cut, FORMAT_VERSION};
+use pagewake_recoverylog::Bookmark;
+use pagewake_vfs::{BLOCK_BYTES, Block};
+use parking_lot::Mutex;
+use prost::Message;
+use rocksdb::{
+    BoundColumnFamily, FlushOptions, ReadOptions, SnapshotWithThreadMode, WriteBatch, WriteOptions,
+};
+
+use super::PageDirectory;
+use super::cache::Entry;
+use super::image::Layer;
+use super::read_ahead::{ReadAhead, Step};
+use super::rocks::{CUT_FAMILY, CUT_KEY, Rocks, block_key, damage, failure, family_name, options};
+use crate::{Error, Result};
+
+/// One scan may fill a quarter of the cache.
+const SCAN_SHARE: u64 = 4;
+
+struct Handles<'a> {
+    options: ReadOptions,
+    families: BTreeMap<u64, Arc<BoundColumnFamily<'a>>>,
+    snapshot: SnapshotWithThreadMode<'a, Rocks>,
+}
+
+self_cell::self_cell!(
+    struct Pinned {
+        owner: Arc<PageDirectory>,
+        #[covariant]
+        dependent: Handles,
+    }
+);
+
+/// One cut of a page directory. It stays readable while later cuts are written.
+pub struct Disk {
+    pinned: Pinned,
+    number: u64,
+    read_ahead: Mutex<ReadAhead>,
+    pub cut: Cut,
+}
+
+impl Disk {
+    pub(super) fn pin(directory: &Arc<PageDirectory>, cut: Cut, number: u64) -> Result<Self> {
+        let pinned = Pinned::try_new(directory.clone(), |directory| {
+            let snapshot = directory.rocks.snapshot();
+            let mut options = ReadOptions::default();
+            options.fill_cache(false);
+            options.set_snapshot(&snapshot);
+            let families = cut
+                .files
+                .iter()
+                .map(|file| Ok((file.id, directory.family(&family_name(file.id))?)));
+            Ok::<_, Error>(Handles {
+                options,
+                families: families.collect::<Result<_>>()?,
+                snapshot,
+            })
+        })?;
+        Ok(Self {
+            pinned,
+            number,
+            read_ahead: Mutex::default(),
+            cut,
+        })
+    }
+
+    pub fn directory(&self) -> &Arc<PageDirectory> {
+        self.pinned.borrow_owner()
+    }
+
+    pub fn bookmark(&self) -> Bookmark {
+        (&self.cut.bookmark).into()
+    }
+
+    pub(super) fn block(&self, file: u64, index: u64) -> Result<Option<Block>> {
+        let directory = self.directory();
+        let key = directory.cache_key(file, index);
+        if let Some(entry) = directory.cache.0.get(&key)
+            && entry.since_cut <= self.number
+        {
+            directory.cache_hits.increment(1);
+            return Ok(Some(entry.block));
+        }
+        directory.cache_misses.increment(1);
+        let advice = self.read_ahead.lock().advise(file, index);
+        let block = match advice.step {
+            Step::Take(block) => Some(block),
+            Step::ReadOne => self.read_one(file, index)?,
+            Step::ReadMany(indexes) => {
+                let blocks = self.read_many(file, indexes)?;
+                self.read_ahead.lock().supply(file, index, blocks)
+            }
+        };
+        // A long scan would only push out what others still want.
+        if advice.run_blocks > directory.cache.0.capacity() / SCAN_SHARE {
+            return Ok(block);
+        }
+        let Some(block) = block else {
+            return Ok(None);
+        };
+        let newest_cut = directory.newest_cut.read();
+        if *newest_cut == self.number {
+            let entry = Entry {
+                since_cut: self.number,
+                block: block.clone(),
+            };
+            directory.cache.0.insert(key, entry);
+        }
+        Ok(Some(block))
+    }
+
+    fn read_one(&self, file: u64, index: u64) -> Result<Option<Block>> {
+        let (directory, handles) = (self.directory(), self.pinned.borrow_dependent());
+        let Some(family) = handles.families.get(&file) else {
+            return Ok(None);
+        };
+        let found = (directory.rocks).get_pinned_cf_opt(family, block_key(index), &handles.options);
+        let found = found.map_err(failure(&directory.path))?;
+        found.map(|bytes| self.as_block(&bytes)).transpose()
+    }
+
+    fn read_many(&self, file: u64, indexes: Range<u64>) -> Result<VecDeque<(u64, Block)>> {
+        let (directory, handles) = (self.directory(), self.pinned.borrow_dependent());
+        let mut blocks = VecDeque::with_capacity(indexes.clone().count());
+        let Some(family) = handles.families.get(&file) else {
+            return Ok(blocks);
+        };
+        let mut options = ReadOptions::default();
+        options.fill_cache(false);
+        options.set_snapshot(&handles.snapshot);
+        options.set_iterate_upper_bound(block_key(indexes.end));
+        options.set_readahead_size((indexes.clone().count() + 1) * BLOCK_BYTES);
+        let mut iterator = directory.rocks.raw_iterator_cf_opt(family, options);
+        iterator.seek(block_key(indexes.start));
+        while let Some((key, bytes)) = iterator.item() {
+            let offset = key.try_into().map_or(0, u64::from_be_bytes);
+            blocks.push_back((offset / BLOCK_BYTES as u64, self.as_block(bytes)?));
+            iterator.next();
+        }
+        iterator.status().map_err(failure(&directory.path))?;
+        Ok(blocks)
+    }
+
+    fn as_block(&self, bytes: &[u8]) -> Result<Block> {
+        let wrong_size = |_| damage(&self.directory().path, "a block has the wrong size");
+        Arc::<[u8]>::from(bytes).try_into().map_err(wrong_size)
+    }
+
+    /// Writes the next cut, durably. This must be the newest one, and `layers` all that changed since.
+    pub(super) fn advance(&self, cut: Cut, layers: &BTreeMap<u64, Layer>) -> Result<Self> {
+        let directory = self.directory();
+        let (rocks, path) = (&directory.rocks, &directory.path);
+        let mut current = directory.cut.lock();
+        let stored_blocks = |id: u64| {
+            let stored = self.cut.files.iter().find(|file| file.id == id);
+            stored.map(|file| file.size.div_ceil(BLOCK_BYTES as u64))
+        };
+        let cut_off = |id: u64, layer: &Layer| layer.kept_blocks..stored_blocks(id).unwrap_or(0);
+
+        let block_count: usize = layers.values().map(|layer| layer.blocks.len()).sum();
+        let mut batch =
+            WriteBatch::with_capacity_bytes(block_count * (BLOCK_BYTES + 16) + BLOCK_BYTES);
+        let mut families = vec![directory.family(CUT_FAMILY)?];
+        for (id, layer) in layers {
+            if stored_blocks(*id).is_none() {
+                rocks
+                    .create_cf(family_name(*id), &options())
+                    .map_err(failure(path))?;
+            }
+            let family = directory.family(&family_name(*id))?;
+            let cut_off = cut_off(*id, layer);
+            if !cut_off.is_empty() {
+                batch.delete_range_cf(&family, block_key(cut_off.start), block_key(cut_off.end));
+            }
+            for (index, block) in &layer.blocks {
+                batch.put_cf(&family, block_key(*index), &block[..]);
+            }
+            families.push(family);
+        }
+        batch.put(
+            CUT_KEY,
+            [vec![FORMAT_VERSION], cut.encode_to_vec()].concat(),
+        );
+        let mut unlogged = WriteOptions::default();
+        unlogged.disable_wal(true);
+        rocks.write_opt(batch, &unlogged).map_err(failure(path))?;
+        let families: Vec<_> = families.iter().collect();
+        rocks
+            .flush_cfs_opt(&families, &FlushOptions::default())
+            .map_err(failure(path))?;
+        *current = cut.clone();
+
+        let number = self.number + 1;
+        *directory.newest_cut.write() = number;
+        for (id, layer) in layers {
+            for index in cut_off(*id, layer) {
+                directory.cache.0.remove(&directory.cache_key(*id, index));
+            }
+            for (index, block) in &layer.blocks {
+                let entry = Entry {
+                    since_cut: number,
+                    block: block.clone(),
+                };
+                directory
+                    .cache
+                    .0
+                    .insert(directory.cache_key(*id, *index), entry);
+            }
+        }
+        // Older cuts keep their handles, and RocksDB frees the space when the last is gone.
+        for dead in self
+            .cut
+            .files
+            .iter()
+            .filter(|file| !layers.contains_key(&file.id))
+        {
+            rocks
+                .drop_cf(&family_name(dead.id))
+                .map_err(failure(path))?;
+        }
+        Self::pin(directory, cut, number)
+    }
+}

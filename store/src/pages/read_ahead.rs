@@ -1,0 +1,117 @@
+//! Notices scans among cache misses, since RocksDB gives a run of blocks far faster than each alone.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use pagewake_vfs::Block;
+
+/// How many scans are followed at once.
+const RUNS: usize = 4;
+/// A scan of one table passes over the pages of others, and over those that are cached.
+const LONGEST_SKIP: u64 = 8;
+/// Reading ahead starts after this many blocks in order, and grows with the run.
+const LEAST_WINDOW: u64 = 8;
+const MOST_WINDOW: u64 = 64;
+
+/// Most recently used first.
+#[derive(Default)]
+pub struct ReadAhead(VecDeque<Run>);
+
+struct Run {
+    file: u64,
+    last: u64,
+    blocks: u64,
+    ahead: VecDeque<(u64, Block)>,
+}
+
+pub struct Advice {
+    pub step: Step,
+    /// How many blocks the reader has asked for in order.
+    pub run_blocks: u64,
+}
+
+pub enum Step {
+    Take(Block),
+    ReadOne,
+    /// Read these, and give them to [`ReadAhead::supply`].
+    ReadMany(Range<u64>),
+}
+
+impl ReadAhead {
+    pub fn advise(&mut self, file: u64, index: u64) -> Advice {
+        let continues = |run: &Run| {
+            run.file == file && (run.last + 1..=run.last + 1 + LONGEST_SKIP).contains(&index)
+        };
+        let found = self.0.iter().position(continues);
+        let mut run = found.and_then(|at| self.0.remove(at)).unwrap_or(Run {
+            file,
+            last: index,
+            blocks: 0,
+            ahead: VecDeque::new(),
+        });
+        (run.last, run.blocks) = (index, run.blocks + 1);
+        let step = match run.take(index) {
+            Some(block) => Step::Take(block),
+            None if run.blocks < LEAST_WINDOW => Step::ReadOne,
+            None => Step::ReadMany(index..index + run.blocks.min(MOST_WINDOW)),
+        };
+        let run_blocks = run.blocks;
+        self.0.truncate(RUNS - 1);
+        self.0.push_front(run);
+        Advice { step, run_blocks }
+    }
+
+    /// Keeps what was read from `index` on, and returns the block at `index`.
+    pub fn supply(
+        &mut self,
+        file: u64,
+        index: u64,
+        mut blocks: VecDeque<(u64, Block)>,
+    ) -> Option<Block> {
+        let wanted = blocks.pop_front_if(|(at, _)| *at == index);
+        let is_asker = |run: &&mut Run| (run.file, run.last) == (file, index);
+        if let Some(run) = self.0.iter_mut().find(is_asker) {
+            run.ahead = blocks;
+        }
+        wanted.map(|(_, block)| block)
+    }
+}
+
+impl Run {
+    fn take(&mut self, index: u64) -> Option<Block> {
+        while self.ahead.pop_front_if(|(at, _)| *at < index).is_some() {}
+        let (_, block) = self.ahead.pop_front_if(|(at, _)| *at == index)?;
+        Some(block)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Reads `wanted` from files whose blocks name their place, and counts the trips to the disk.
+    fn trips(wanted: impl Iterator<Item = (u64, u64)>) -> usize {
+        let stored = |file: u64, index: u64| Block::new([(file * 100 + index) as u8; 4096]);
+        let (mut reader, mut trips) = (ReadAhead::default(), 0);
+        for (file, index) in wanted {
+            let step = reader.advise(file, index).step;
+            trips += usize::from(!matches!(step, Step::Take(_)));
+            let found = match step {
+                Step::Take(block) => Some(block),
+                Step::ReadOne => Some(stored(file, index)),
+                Step::ReadMany(run) => {
+                    reader.supply(file, index, run.map(|at| (at, stored(file, at))).collect())
+                }
+            };
+            assert!(found == Some(stored(file, index)));
+        }
+        trips
+    }
+
+    #[test]
+    fn interleaved_scans_are_read_in_runs_and_random_reads_are_not() {
+        assert!(trips((0..2000).map(|turn| (turn % 2, turn / 2))) < 60);
+        assert!(trips((0..1000).map(|turn| (0, turn * 3))) < 80);
+        assert_eq!(trips((0..1000).map(|turn| (0, turn * 7919 % 10_007))), 1000);
+    }
+}
