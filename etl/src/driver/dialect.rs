@@ -1,5 +1,6 @@
 //! How SQL is spelled. The provided methods give the standard's way.
 
+use super::Target;
 use crate::binder::Syntax;
 use crate::schema::{Column, OrderTerm, TableName};
 use crate::value::Value;
@@ -32,6 +33,22 @@ pub(crate) trait Dialect: Sync {
 
     /// Two names of columns or tables are the same to the database if these are equal.
     fn fold(&self, name: &str) -> String;
+
+    /// The name that the database keeps for one that is written without quotes. New tables and
+    /// columns get it, so that people need no quotes for them.
+    fn unquoted(&self, name: &str) -> String {
+        name.to_owned()
+    }
+
+    /// How many bytes a table's name may have.
+    fn longest_name(&self) -> usize {
+        63
+    }
+
+    /// Why rows and their cursor cannot be committed together here, if they cannot.
+    fn why_no_sink(&self) -> Option<&'static str> {
+        None
+    }
 
     /// True to read a table with one `LIMIT` query per chunk, false to stream one query.
     fn reads_in_pages(&self) -> bool {
@@ -66,9 +83,24 @@ pub(crate) trait Dialect: Sync {
         }
     }
 
+    /// Whether `(a, b) > (1, 2)` is understood, and uses an index.
+    fn compares_rows(&self) -> bool {
+        true
+    }
+
     /// The condition that the `columns`, in their order, come after the `values`.
     fn after(&self, columns: &[String], values: &[String]) -> String {
-        format!("({}) > ({})", list(columns), list(values))
+        if self.compares_rows() {
+            return format!("({}) > ({})", list(columns), list(values));
+        }
+        let terms = columns.iter().zip(values).rev();
+        let condition = terms.fold(None, |rest, (column, value)| match rest {
+            None => Some(format!("{column} > {value}")),
+            Some(rest) => Some(format!(
+                "({column} > {value} OR ({column} = {value} AND {rest}))"
+            )),
+        });
+        condition.unwrap_or_default()
     }
 
     /// What follows the column list of `CREATE TABLE`.
@@ -91,7 +123,7 @@ pub(crate) trait Dialect: Sync {
         if !key.is_empty() {
             parts.push(format!(
                 "PRIMARY KEY ({})",
-                list(key.iter().map(|name| self.quote(name)))
+                list(key.iter().map(|name| self.new_column(name, portable)))
             ));
         }
         format!(
@@ -102,6 +134,14 @@ pub(crate) trait Dialect: Sync {
         )
     }
 
+    /// The quoted name of a new column. A copy within one make keeps its spelling.
+    fn new_column(&self, name: &str, portable: bool) -> String {
+        match portable {
+            true => self.quote(name),
+            false => self.quote(&self.unquoted(name)),
+        }
+    }
+
     /// A column's name and type, as `CREATE TABLE` and `ADD COLUMN` take them.
     fn definition(&self, column: &Column, in_key: bool, portable: bool) -> String {
         let ty = if portable && column.portable {
@@ -109,13 +149,28 @@ pub(crate) trait Dialect: Sync {
         } else {
             self.column_type(column, in_key)
         };
-        format!("{} {ty}", self.quote(&column.name))
+        format!("{} {ty}", self.new_column(&column.name, portable))
             .trim_end()
             .to_owned()
     }
 
+    fn add_column(&self, table: &str, definition: &str) -> String {
+        format!("ALTER TABLE {table} ADD COLUMN {definition}")
+    }
+
+    /// The name of the temporary table for the keys of `target`, made from `plain`.
+    fn temporary_name(&self, plain: &str, _target: &Target) -> String {
+        plain.to_owned()
+    }
+
     /// Statements that make `seen` an empty table of this session alone, with `table`'s `key`.
-    fn create_temporary(&self, seen: &str, table: &str, key: &[String]) -> Vec<String>;
+    fn create_temporary(&self, seen: &str, table: &str, key: &[String]) -> Vec<String> {
+        let key = list(key);
+        vec![
+            format!("DROP TABLE IF EXISTS {seen}"),
+            format!("CREATE TEMPORARY TABLE {seen} AS SELECT {key} FROM {table} WHERE 1 = 0"),
+        ]
+    }
 
     /// The condition on the rows of `table` that `other` has their `key`, or that it has not.
     fn key_in(&self, table: &str, other: &str, key: &[String], present: bool) -> String {

@@ -12,12 +12,18 @@
 
 mod address;
 mod dialect;
+#[cfg(feature = "firebird")]
+mod firebird;
 #[cfg(feature = "mysql")]
 mod mysql;
 #[cfg(feature = "postgresql")]
 mod postgresql;
 pub(crate) mod sqlite;
 mod system;
+#[cfg(feature = "firebird")]
+mod typed;
+#[cfg(any(feature = "firebird", feature = "oracle"))]
+mod upper_case;
 
 use std::sync::Arc;
 
@@ -104,7 +110,14 @@ pub(crate) const DATABASES: &[Database] = &[
         ],
         NO_DRIVER,
     ),
-    absent(&["firebird", "firebirdsql"], &[], NO_DRIVER),
+    #[cfg(feature = "firebird")]
+    firebird::DATABASE,
+    #[cfg(not(feature = "firebird"))]
+    absent(
+        &["firebird", "firebirdsql"],
+        &[],
+        "this build lacks the cargo feature `firebird`",
+    ),
     absent(&["odbc"], &[], NO_DRIVER),
 ];
 
@@ -217,6 +230,16 @@ pub(crate) trait Transaction {
     /// Writes a batch, leaving alone the rows that it would not change, and counts the others.
     fn write(&mut self, target: &Target, batch: &Batch) -> Result<u64>;
 
+    /// Makes `name` an empty table of this session alone, with the key columns of `target`.
+    fn create_temporary(&mut self, name: &str, target: &Target) -> Result<()> {
+        let dialect = self.dialect();
+        let (table, key) = (dialect.table(&target.table), target.key_names(dialect));
+        dialect
+            .create_temporary(&dialect.quote(name), &table, &key)
+            .iter()
+            .try_for_each(|sql| self.run(sql, &[]).map(drop))
+    }
+
     /// Where DDL commits by itself: keeps out others who call this with the same name, until the
     /// end of [`Session::transact`].
     fn lock_across_ddl(&mut self, _name: &str) -> Result<()> {
@@ -260,7 +283,7 @@ pub(crate) trait Transaction {
             .fetch(
                 &self
                     .dialect()
-                    .limit(&format!("SELECT 1 FROM {relation}"), 1),
+                    .limit(&format!("SELECT 1 AS one FROM {relation}"), 1),
                 &[],
             )?
             .is_empty())
@@ -292,7 +315,7 @@ fn tls_provider() -> rustls::crypto::CryptoProvider {
 
 fn count_exactly<T: Transaction + ?Sized>(tx: &mut T, table: &TableName) -> Result<u64> {
     let rows = tx.fetch(
-        &format!("SELECT count(*) FROM {}", tx.dialect().table(table)),
+        &format!("SELECT count(*) AS n FROM {}", tx.dialect().table(table)),
         &[],
     )?;
     let count = rows.first().and_then(|row| row[0].to_text().parse().ok());

@@ -18,8 +18,18 @@ pub(crate) fn digest(parts: &[&str]) -> String {
     format!("{:032x}", xxh3_128(parts.join("\0").as_bytes()))
 }
 
+/// Refuses a database that cannot commit rows together with their cursor.
+pub(crate) fn require_transactions(tx: &dyn Transaction) -> Result<()> {
+    tx.dialect().why_no_sink().map_or(Ok(()), |why| {
+        Err(Error::config(format!(
+            "this system cannot be a sink: {why}"
+        )))
+    })
+}
+
 /// Creates the table of cursors if it is missing.
 pub(crate) fn create_table(tx: &mut dyn Transaction, schema: Option<&String>) -> Result<()> {
+    require_transactions(tx)?;
     let name = TableName {
         schema: schema.cloned(),
         name: CURSORS.to_owned(),

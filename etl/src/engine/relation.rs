@@ -327,7 +327,10 @@ impl Relation {
             if places.contains(&i) {
                 self.column(i)
             } else {
-                "NULL".to_owned()
+                format!(
+                    "NULL AS {}",
+                    self.dialect.quote(&self.shape.columns[i].name)
+                )
             }
         };
         Statement::plain(format!(

@@ -229,7 +229,7 @@ impl Sink for DatasetSink<'_> {
             sql,
             values: vec![OwnedValue::Int(self.number)],
         })?;
-        seen::finish(tx)?;
+        seen::finish(tx, &self.ids)?;
         Ok(deleted)
     }
 }

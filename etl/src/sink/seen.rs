@@ -23,16 +23,12 @@ pub(super) fn keys_of(target: &Target, table: TableName, mode: WriteMode) -> Tar
     }
 }
 
+fn name(tx: &dyn Transaction, target: &Target) -> String {
+    tx.dialect().temporary_name(SEEN, target)
+}
+
 pub(super) fn start(tx: &mut dyn Transaction, target: &Target) -> Result<()> {
-    let dialect = tx.dialect();
-    let statements = dialect.create_temporary(
-        SEEN,
-        &dialect.table(&target.table),
-        &target.key_names(dialect),
-    );
-    statements
-        .iter()
-        .try_for_each(|sql| tx.run(sql, &[]).map(drop))
+    tx.create_temporary(&name(tx, target), target)
 }
 
 pub(super) fn add(tx: &mut dyn Transaction, target: &Target, batch: &Batch) -> Result<()> {
@@ -40,7 +36,7 @@ pub(super) fn add(tx: &mut dyn Transaction, target: &Target, batch: &Batch) -> R
         return Ok(());
     }
     tx.write(
-        &keys_of(target, TableName::new(SEEN), WriteMode::Insert),
+        &keys_of(target, TableName::new(name(tx, target)), WriteMode::Insert),
         batch,
     )
     .map(drop)
@@ -49,14 +45,16 @@ pub(super) fn add(tx: &mut dyn Transaction, target: &Target, batch: &Batch) -> R
 /// The condition on the rows of `table`, which has `target`'s key, that they have not been seen.
 pub(super) fn unseen(tx: &mut dyn Transaction, target: &Target, table: &str) -> Result<String> {
     let dialect = tx.dialect();
+    let seen = dialect.quote(&name(tx, target));
     dialect
-        .analyze(SEEN)
+        .analyze(&seen)
         .map(|sql| tx.run(&sql, &[]))
         .transpose()?;
-    Ok(dialect.key_in(table, SEEN, &target.key_names(dialect), false))
+    Ok(dialect.key_in(table, &seen, &target.key_names(dialect), false))
 }
 
 /// Gives the space back.
-pub(super) fn finish(tx: &mut dyn Transaction) -> Result<()> {
-    tx.run(&format!("DELETE FROM {SEEN}"), &[]).map(drop)
+pub(super) fn finish(tx: &mut dyn Transaction, target: &Target) -> Result<()> {
+    let seen = tx.dialect().quote(&name(tx, target));
+    tx.run(&format!("DELETE FROM {seen}"), &[]).map(drop)
 }

@@ -5,7 +5,7 @@ use crate::batch::Batch;
 use crate::binder::{self, Statement, Token};
 use crate::driver::{Dialect, Target, Transaction, WriteMode};
 use crate::engine::Counts;
-use crate::engine::cursor::Cursor;
+use crate::engine::cursor::{self, Cursor};
 use crate::engine::state::Ownership;
 use crate::error::{Error, Result};
 use crate::job::spec::{Load, TableSinkSpec};
@@ -215,6 +215,17 @@ impl<'a> TableSink<'a> {
         ))
     }
 
+    /// Where names fold, `orders` means `ORDERS` unless a table is spelled exactly so.
+    fn settle_name(&mut self, tx: &mut dyn Transaction) -> Result<()> {
+        let folded = tx.dialect().unquoted(&self.name.name);
+        if folded != self.name.name {
+            self.name.name = tx
+                .table(&self.name)?
+                .map_or(folded, |table| table.name.name);
+        }
+        Ok(())
+    }
+
     fn drop_table(&self, tx: &mut dyn Transaction) -> Result<()> {
         tx.run(
             &format!("DROP TABLE {}", tx.dialect().table(&self.name)),
@@ -276,10 +287,7 @@ impl<'a> TableSink<'a> {
                         dialect.name() == self.shape.dialect,
                     );
                     tx.run(
-                        &format!(
-                            "ALTER TABLE {} ADD COLUMN {column}",
-                            dialect.table(&self.name)
-                        ),
+                        &dialect.add_column(&dialect.table(&self.name), &column),
                         &[],
                     )?;
                 }
@@ -307,10 +315,11 @@ impl<'a> TableSink<'a> {
         cursor: &Cursor,
         target: &Target,
     ) -> Result<Target> {
-        let name = TableName {
+        let mut name = TableName {
             schema: self.name.schema.clone(),
             name: format!("{OWN_PREFIX}keys_{}", cursor.id),
         };
+        name.name.truncate(tx.dialect().longest_name());
         let ledger = seen::keys_of(target, name, WriteMode::Merge);
         if tx.table(&ledger.table)?.is_none() {
             // In the very same database, every declared type is known.
@@ -395,6 +404,7 @@ impl Sink for TableSink<'_> {
             }
         }
         let Some(tx) = tx else { return Ok(()) };
+        cursor::require_transactions(tx)?;
         match tx
             .table(&self.name)?
             .filter(|_| !self.discards_on_prepare())
@@ -431,6 +441,7 @@ impl Sink for TableSink<'_> {
 
     fn prepare(&mut self, tx: &mut dyn Transaction, cursor: &mut Cursor) -> Result<()> {
         self.check(tx.dialect(), Some(tx))?;
+        self.settle_name(tx)?;
         let table = self.provide(tx, cursor)?;
         let ownership = cursor
             .state
@@ -558,7 +569,7 @@ impl Sink for TableSink<'_> {
             let unseen = seen::unseen(tx, target, ledger)?;
             tx.run(&format!("DELETE FROM {ledger} WHERE {unseen}"), &[])?;
         }
-        seen::finish(tx)?;
+        seen::finish(tx, target)?;
         Ok(deleted)
     }
 
@@ -573,6 +584,7 @@ impl Sink for TableSink<'_> {
         {
             return Ok(());
         }
+        self.settle_name(tx)?;
         tx.lock_across_ddl(&cursor.id)?;
         cursor.save(tx)?;
         self.begin(tx)?;

@@ -98,16 +98,9 @@ impl Dialect for Mysql {
         expression.to_owned()
     }
 
-    /// Spelled out, since the optimizer uses no index for a comparison of rows.
-    fn after(&self, columns: &[String], values: &[String]) -> String {
-        let terms = columns.iter().zip(values).rev();
-        let condition = terms.fold(None, |rest, (column, value)| match rest {
-            None => Some(format!("{column} > {value}")),
-            Some(rest) => Some(format!(
-                "({column} > {value} OR ({column} = {value} AND {rest}))"
-            )),
-        });
-        condition.unwrap_or_default()
+    /// The optimizer uses no index for it.
+    fn compares_rows(&self) -> bool {
+        false
     }
 
     fn table_options(&self) -> &'static str {

@@ -1,0 +1,119 @@
+//! Connects to Firebird.
+
+use std::sync::Arc;
+
+use rsfbclient_core::{
+    Charset, Dialect::D3, FirebirdClientDbOps, FirebirdClientSqlOps, TrDataAccessMode,
+    TrIsolationLevel, TrLockResolution, TrOp, TrRecordVersion, TransactionConfiguration,
+};
+use rsfbclient_rust::{DbHandle, RustFbClient, RustFbClientAttachmentConfig};
+
+use super::transaction::FirebirdTransaction;
+use super::{Firebird, explain};
+use crate::driver::{Access, Address, Dialect, Driver, Session, Use, Work};
+use crate::error::{Error, Result};
+use crate::job::Fields;
+
+const LOCK_WAIT_SECONDS: u32 = 50;
+
+struct Server {
+    attachment: RustFbClientAttachmentConfig,
+    charset: Charset,
+}
+
+pub(super) fn configure(address: Address, fields: &Fields<'_>, _: Use) -> Result<Arc<dyn Driver>> {
+    Ok(Arc::new(
+        read(address).map_err(|error| error.within(fields.place()))?,
+    ))
+}
+
+fn read(mut address: Address) -> Result<Server> {
+    if address.ssl {
+        return Err(Error::config("Firebird has no TLS")
+            .hint("leave out \"ssl\"; WireCrypt on the server encrypts the connection"));
+    }
+    let role_name = address.take(&["role", "roleName", "sql_role_name"]);
+    let charset = address.take(&["charset", "encoding", "lc_ctype"]);
+    let charset = charset.as_deref().unwrap_or("UTF8").parse();
+    let charset = charset.map_err(|_| Error::config("the URL's charset is unknown"))?;
+    address.refuse_other_options(&["role", "charset", "user", "password"])?;
+    let needs = |what| {
+        Error::config(format!("a Firebird connection needs {what}"))
+            .hint("write it as firebird://user:password@host:3050//path/to/file.fdb")
+    };
+    let attachment = RustFbClientAttachmentConfig {
+        host: address.host.ok_or_else(|| needs("a host"))?,
+        port: address.port.unwrap_or(3050),
+        db_name: address
+            .database
+            .ok_or_else(|| needs("a database's path or alias"))?,
+        user: address.username.ok_or_else(|| needs("a username"))?,
+        pass: address.password.unwrap_or_default(),
+        role_name,
+    };
+    Ok(Server {
+        attachment,
+        charset,
+    })
+}
+
+impl Driver for Server {
+    fn dialect(&self) -> &'static dyn Dialect {
+        &Firebird
+    }
+
+    fn identity(&self) -> String {
+        let to = &self.attachment;
+        format!("firebird://{}:{}/{}", to.host, to.port, to.db_name)
+    }
+
+    fn connect(&self) -> Result<Box<dyn Session>> {
+        let mut client = RustFbClient::new(self.charset.clone());
+        let database = client.attach_database(&self.attachment, D3, false);
+        let database = database.map_err(|error| explain(error).blame_job())?;
+        Ok(Box::new(Attachment { client, database }))
+    }
+}
+
+pub(super) struct Attachment {
+    pub client: RustFbClient,
+    pub database: DbHandle,
+}
+
+impl Session for Attachment {
+    fn transact(&mut self, access: Access, work: Work<'_>) -> Result<()> {
+        let (data_access, isolation) = match access {
+            Access::Read => (TrDataAccessMode::ReadOnly, TrIsolationLevel::Concurrency),
+            Access::Write => (
+                TrDataAccessMode::ReadWrite,
+                TrIsolationLevel::ReadCommited(TrRecordVersion::RecordVersion),
+            ),
+        };
+        let settings = TransactionConfiguration {
+            data_access,
+            isolation,
+            lock_resolution: TrLockResolution::Wait(Some(LOCK_WAIT_SECONDS)),
+        };
+        let handle = self.client.begin_transaction(&mut self.database, settings);
+        let mut tx = FirebirdTransaction {
+            handle: handle.map_err(explain)?,
+            attachment: self,
+        };
+        // DDL is carried out by the commit, which can fail and leave the transaction open.
+        let result = work(&mut tx).and_then(|()| tx.end(TrOp::Commit));
+        if result.is_err() {
+            tx.end(TrOp::Rollback).ok();
+        }
+        result
+    }
+
+    fn is_alive(&mut self) -> bool {
+        self.transact(Access::Read, &mut |_| Ok(())).is_ok()
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        self.client.detach_database(&mut self.database).ok();
+    }
+}
