@@ -24,11 +24,14 @@ mod binder;
 mod driver;
 mod engine;
 mod error;
+#[doc(hidden)]
+pub mod internals;
 mod job;
 mod schema;
 mod sink;
 mod spool;
 mod status;
+mod step;
 mod time;
 mod value;
 
@@ -37,3 +40,4 @@ pub use error::{Error, ErrorKind, Result};
 pub use job::{Job, SyncOptions};
 pub use sink::{Entities, Entity, entities};
 pub use status::{CursorStatus, PipeStatus, reset, status};
+pub use step::{Reply, Step};

@@ -1,15 +1,13 @@
 //! The store's record of its pipes: what `status` shows and `reset` changes.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::Duration;
 
 use chrono::{SecondsFormat, Utc};
 use pagewake::{Connection, Store};
 use serde::Serialize;
 
 use crate::driver::sqlite::StoreDriver;
-use crate::driver::{System, SystemSpec, Transaction};
+use crate::driver::{System, Transaction};
 use crate::engine::cursor::{self, CURSORS};
 use crate::engine::state::State;
 use crate::error::{Error, Result, store_error};
@@ -111,13 +109,7 @@ pub fn reset(store: &Store, pipe: &str) -> Result<()> {
         let error = Error::config(format!("no pipe named {pipe:?} has run on this store"));
         return Err(error.suggest(pipe, known.iter().map(|known| known.name.as_str())));
     }
-    let driver = Arc::new(StoreDriver(store.clone()));
-    let system = System::new(SystemSpec {
-        name: String::new(),
-        driver,
-        connections: 1,
-        wait: Duration::MAX,
-    });
+    let system = System::open(StoreDriver::for_copies(store, 1));
     system.lease(&|| false)?.write(|tx| {
         // A time, not a count, so that it is also past the resets that an earlier store has made.
         let values = [("pipe", OwnedValue::text(pipe)), ("now", OwnedValue::Int(Utc::now().timestamp_micros()))];

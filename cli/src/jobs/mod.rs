@@ -1,6 +1,7 @@
 //! The commands that run jobs and show what they have done.
 
 mod entities;
+mod exec;
 mod reset;
 mod run;
 pub mod status;
@@ -21,6 +22,8 @@ pub enum Command {
     Sync(sync::Sync),
     /// Run a job file
     Run(run::Run),
+    /// Run a statement step on JSON messages
+    Exec(exec::Exec),
     /// Print a dataset as JSON Lines
     Entities(entities::Entities),
     /// Forget a pipe's cursor, so that it starts from the beginning
@@ -32,10 +35,20 @@ impl Command {
         match self {
             Self::Sync(command) => command.run(),
             Self::Run(command) => command.run(),
+            Self::Exec(command) => command.run(),
             Self::Entities(command) => command.run(),
             Self::Reset(command) => command.run(),
         }
     }
+}
+
+/// Exits as for any other bad usage.
+fn misuse(message: String) -> ! {
+    clap::Error::raw(
+        clap::error::ErrorKind::MissingRequiredArgument,
+        message + "\n",
+    )
+    .exit()
 }
 
 /// Runs a job with progress on standard error, closes the store, and prints the totals.

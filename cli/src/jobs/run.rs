@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use clap::error::ErrorKind;
 use pagewake_etl::{Job, RunOptions};
 
 use super::watch::Watch;
@@ -32,11 +31,10 @@ impl Run {
     pub fn run(mut self) -> Result<()> {
         let job = Job::load(&self.job)?;
         let Some(directory) = self.store.as_deref().or(job.store()) else {
-            let message = format!(
-                "{} names no \"store\"; add one, or pass --store DIR\n",
+            super::misuse(format!(
+                "{} names no \"store\"; add one, or pass --store DIR",
                 self.job.display()
-            );
-            clap::Error::raw(ErrorKind::MissingRequiredArgument, message).exit();
+            ));
         };
         let log = &mut self.writing.locate.log;
         *log = log.take().or(job.log().map(str::to_owned));

@@ -22,6 +22,14 @@ pub(crate) struct Address {
     pub ssl: bool,
     /// The URL's `?k=v` pairs. A driver takes those it knows, and refuses the rest.
     pub options: Vec<(String, String)>,
+    pub kerberos: Option<Kerberos>,
+}
+
+/// An account that proves itself with a keytab.
+#[derive(Clone)]
+pub(crate) struct Kerberos {
+    pub principal: String,
+    pub keytab: Vec<u8>,
 }
 
 fn decode(text: &str) -> Option<String> {
@@ -167,7 +175,7 @@ impl Address {
     pub fn refuse_other_options(&self, known: &[&str]) -> Result<()> {
         self.options.first().map_or(Ok(()), |(key, _)| {
             Err(
-                Error::config(format!("the database URL has the unknown option {key:?}"))
+                Error::config(format!("the connection has the unknown option {key:?}"))
                     .suggest(key, known.iter().copied()),
             )
         })

@@ -1,5 +1,6 @@
 //! How SQL is spelled. The provided methods give the standard's way.
 
+use super::Savepoint;
 use super::Target;
 use crate::binder::Syntax;
 use crate::schema::{Column, OrderTerm, TableName};
@@ -185,6 +186,20 @@ pub(crate) trait Dialect: Sync {
     /// Where foreign keys are checked row by row: deletes the rows that no other refers to.
     fn delete_leaves(&self, _table: &str) -> Option<String> {
         None
+    }
+
+    /// `None` if only a whole transaction can be undone.
+    fn savepoint(&self) -> Option<Savepoint> {
+        Some(Savepoint {
+            set: "SAVEPOINT pagewake",
+            undo: "ROLLBACK TO SAVEPOINT pagewake",
+            release: Some("RELEASE SAVEPOINT pagewake"),
+        })
+    }
+
+    /// Whether `CREATE`, `ALTER` and their like commit the transaction that they are in.
+    fn commits_ddl(&self) -> bool {
+        false
     }
 
     /// A statement that tells the planner of a temporary table's size, if it needs telling.

@@ -18,6 +18,7 @@ mod firebird;
 mod mysql;
 #[cfg(feature = "postgresql")]
 mod postgresql;
+mod request;
 pub(crate) mod sqlite;
 mod system;
 #[cfg(feature = "firebird")]
@@ -27,8 +28,9 @@ mod upper_case;
 
 use std::sync::Arc;
 
-pub(crate) use address::Address;
+pub(crate) use address::{Address, Kerberos};
 pub(crate) use dialect::{Dialect, list};
+pub(crate) use request::{Direction, Outcome, Request, Savepoint, Slot};
 pub(crate) use system::{Lease, System, SystemSpec};
 
 use crate::batch::{Batch, Emit};
@@ -55,6 +57,8 @@ pub(crate) type Configure = fn(Address, &Fields<'_>, Use) -> Result<Arc<dyn Driv
 pub(crate) enum Use {
     Source,
     Sink,
+    /// Whatever a lone statement step's SQL does.
+    Step,
 }
 
 const fn absent(
@@ -140,6 +144,11 @@ pub(crate) trait Driver: Send + Sync {
         None
     }
 
+    /// Whether a failed [`Session::transact`] undoes what it had done.
+    fn has_transactions(&self) -> bool {
+        true
+    }
+
     /// Whether parents have to be written before the rows that refer to them.
     fn enforces_foreign_keys(&self) -> bool {
         true
@@ -158,6 +167,11 @@ pub(crate) type Work<'a> = &'a mut dyn FnMut(&mut dyn Transaction) -> Result<()>
 pub(crate) trait Session: Send {
     /// Calls `work` once, in a transaction that commits if it succeeds and rolls back if not.
     fn transact(&mut self, access: Access, work: Work<'_>) -> Result<()>;
+
+    /// Calls `work` outside any transaction, as statements such as `VACUUM` demand.
+    fn autocommit(&mut self, work: Work<'_>) -> Result<()> {
+        self.transact(Access::Write, work)
+    }
 
     /// Whether the connection still works. Asked each time it is taken from its pool.
     fn is_alive(&mut self) -> bool;
@@ -226,6 +240,25 @@ pub(crate) trait Transaction {
 
     /// Runs a statement and returns how many rows it changed.
     fn execute(&mut self, statement: &Statement) -> Result<u64>;
+
+    /// Runs a user's statement of any kind, and streams its rows if it has any.
+    fn perform(&mut self, request: &Request, emit: Emit<'_>) -> Result<Outcome> {
+        let columns = self.describe(&request.statement)?;
+        if columns.is_empty() {
+            return Ok(Outcome::Changed(Some(self.execute(&request.statement)?)));
+        }
+        self.query(&request.statement, usize::MAX, emit)?;
+        Ok(Outcome::Rows(columns))
+    }
+
+    /// Calls a procedure, and emits the values of its output parameters as one row.
+    fn call(&mut self, _request: &Request, _emit: Emit<'_>) -> Result<Outcome> {
+        let make = self.dialect().name();
+        Err(
+            Error::config(format!("the driver for {make} cannot call procedures"))
+                .hint("use operation: query"),
+        )
+    }
 
     /// Writes a batch, leaving alone the rows that it would not change, and counts the others.
     fn write(&mut self, target: &Target, batch: &Batch) -> Result<u64>;
@@ -320,6 +353,17 @@ fn count_exactly<T: Transaction + ?Sized>(tx: &mut T, table: &TableName) -> Resu
     )?;
     let count = rows.first().and_then(|row| row[0].to_text().parse().ok());
     count.ok_or_else(|| Error::failed(format!("cannot count the rows of {table}")))
+}
+
+/// Between them, they use every kind of [`Syntax`](crate::binder::Syntax).
+pub(crate) fn dialects() -> &'static [&'static dyn Dialect] {
+    &[
+        &sqlite::Sqlite,
+        #[cfg(feature = "postgresql")]
+        &postgresql::Postgresql,
+        #[cfg(feature = "mysql")]
+        &mysql::MYSQL,
+    ]
 }
 
 #[cfg(test)]

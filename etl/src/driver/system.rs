@@ -1,12 +1,13 @@
 //! A system is a configured database and its pool of connections.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::{Access, Dialect, Driver, Session, Transaction};
+use super::{Access, Dialect, Driver, Session, Transaction, Work};
 use crate::error::{Error, Result};
 
 /// A system as its job describes it.
@@ -16,14 +17,36 @@ pub(crate) struct SystemSpec {
     pub driver: Arc<dyn Driver>,
     pub connections: u32,
     pub wait: Duration,
+    /// A connection of this age is closed instead of being taken again.
+    pub lifetime: Duration,
+    /// Systems with the same key have one pool in the whole process.
+    pub sharing: Option<String>,
+}
+
+impl SystemSpec {
+    pub const LIFETIME: Duration = Duration::from_secs(30 * 60);
+
+    /// With a pool of its own, which is waited for without limit.
+    pub fn new(name: impl Into<String>, driver: Arc<dyn Driver>, connections: u32) -> Self {
+        Self {
+            name: name.into(),
+            connections: connections.min(driver.most_connections().unwrap_or(u32::MAX)),
+            driver,
+            wait: Duration::MAX,
+            lifetime: Self::LIFETIME,
+            sharing: None,
+        }
+    }
 }
 
 /// The pool hands out slots, which their taker connects. Were r2d2 to connect, it would answer a
 /// wrong password with five minutes of retries.
-struct Slots;
+struct Slots {
+    lifetime: Duration,
+}
 
 impl r2d2::ManageConnection for Slots {
-    type Connection = Option<Box<dyn Session>>;
+    type Connection = Option<(Instant, Box<dyn Session>)>;
     type Error = Infallible;
 
     fn connect(&self) -> Result<Self::Connection, Infallible> {
@@ -31,7 +54,7 @@ impl r2d2::ManageConnection for Slots {
     }
 
     fn is_valid(&self, slot: &mut Self::Connection) -> Result<(), Infallible> {
-        slot.take_if(|session| !session.is_alive());
+        slot.take_if(|(opened, session)| opened.elapsed() >= self.lifetime || !session.is_alive());
         Ok(())
     }
 
@@ -50,10 +73,28 @@ pub(crate) struct System {
 }
 
 impl System {
-    pub fn new(spec: SystemSpec) -> Self {
+    /// The open system that shares its key, or else a new one.
+    pub fn open(spec: SystemSpec) -> Arc<Self> {
+        static SHARED: Mutex<BTreeMap<String, Weak<System>>> = Mutex::new(BTreeMap::new());
+        let Some(key) = spec.sharing.clone() else {
+            return Arc::new(Self::new(spec));
+        };
+        let mut shared = SHARED.lock();
+        shared.retain(|_, system| system.strong_count() > 0);
+        shared.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let system = Arc::new(Self::new(spec));
+            shared.insert(key, Arc::downgrade(&system));
+            system
+        })
+    }
+
+    fn new(spec: SystemSpec) -> Self {
+        let lifetime = spec.lifetime;
         let pool = r2d2::Pool::builder()
             .max_size(spec.connections)
-            .build_unchecked(Slots);
+            .max_lifetime(Some(lifetime))
+            .idle_timeout(None)
+            .build_unchecked(Slots { lifetime });
         Self {
             spec,
             pool,
@@ -84,7 +125,9 @@ impl System {
                 return Err(Error::unavailable(format!(
                     "system {name:?}: all {connections} connections stayed in use for {wait:?}"
                 ))
-                .hint("raise max_concurrent_connections or max_connection_wait"));
+                .hint(
+                    "raise max_concurrent_connections, a step's pool_size, or max_connection_wait",
+                ));
             }
         }
         Err(Error::stopped())
@@ -110,10 +153,17 @@ impl System {
         }
     }
 
+    /// Gives a lease a new connection.
+    pub fn renew(&self, mut lease: Lease) -> Result<Lease> {
+        *lease.0 = None;
+        self.connect(lease.0)
+    }
+
     fn connect(&self, mut slot: r2d2::PooledConnection<Slots>) -> Result<Lease> {
         if slot.is_none() {
             let session = self.spec.driver.connect();
-            *slot = Some(session.map_err(|error| error.within(self.spec.driver.identity()))?);
+            let session = session.map_err(|error| error.within(self.spec.driver.identity()))?;
+            *slot = Some((Instant::now(), session));
         }
         Ok(Lease(slot))
     }
@@ -124,24 +174,57 @@ pub(crate) struct Lease(r2d2::PooledConnection<Slots>);
 
 impl Lease {
     pub fn read<T>(&mut self, work: impl FnOnce(&mut dyn Transaction) -> Result<T>) -> Result<T> {
-        self.transact(Access::Read, work)
+        self.within(|session, work| session.transact(Access::Read, work), work)
     }
 
     pub fn write<T>(&mut self, work: impl FnOnce(&mut dyn Transaction) -> Result<T>) -> Result<T> {
-        self.transact(Access::Write, work)
+        self.within(|session, work| session.transact(Access::Write, work), work)
     }
 
-    fn transact<T>(
+    pub fn autocommit<T>(
         &mut self,
-        access: Access,
         work: impl FnOnce(&mut dyn Transaction) -> Result<T>,
     ) -> Result<T> {
-        let session = self.0.as_mut().expect("a lease is connected");
+        self.within(|session, work| session.autocommit(work), work)
+    }
+
+    fn within<T>(
+        &mut self,
+        frame: fn(&mut dyn Session, Work<'_>) -> Result<()>,
+        work: impl FnOnce(&mut dyn Transaction) -> Result<T>,
+    ) -> Result<T> {
+        let (_, session) = self.0.as_mut().expect("a lease is connected");
         let (mut work, mut result) = (Some(work), None);
-        session.transact(access, &mut |tx| {
+        frame(session.as_mut(), &mut |tx| {
             result = Some(work.take().expect("a session calls its work once")(tx)?);
             Ok(())
         })?;
         Ok(result.expect("a session that succeeds has called its work"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::job::Job;
+
+    #[test]
+    fn a_connection_is_replaced_once_it_has_lived_its_time() {
+        let directory = tempfile::tempdir().unwrap();
+        let job = "{ systems: { db: { path: a.db } }, pipes: [{ name: p, source: { type: tap, system: store }, sink: { system: db } }] }";
+        let spec = Job::parse(job, directory.path()).unwrap().systems.remove(0);
+        for (lifetime, kept) in [
+            (SystemSpec::LIFETIME, true),
+            (Duration::from_nanos(1), false),
+        ] {
+            let system = System::open(SystemSpec {
+                lifetime,
+                connections: 1,
+                ..spec.clone()
+            });
+            let run = |sql| system.lease(&|| false)?.autocommit(|tx| tx.run(sql, &[]));
+            run("CREATE TEMP TABLE mark (n)").unwrap();
+            assert_eq!(run("DROP TABLE mark").is_ok(), kept);
+        }
     }
 }

@@ -6,8 +6,8 @@ use super::context::Context;
 use super::stream::Stream;
 use super::tap;
 use crate::binder::{self, Syntax};
+use crate::driver::Dialect;
 use crate::driver::sqlite::Sqlite;
-use crate::driver::{Dialect, System};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
 use crate::job::spec::{Load, Pipe, SinkKind, Source};
@@ -19,7 +19,7 @@ fn feeds(writer: &Pipe, reader: &Pipe) -> bool {
         return false;
     }
     match (&reader.source, writer.sink_name()) {
-        (Source::Sql(read), Some(name)) => {
+        (Source::Sql(read), Some(name)) if !matches!(writer.sink.kind, SinkKind::Statement(_)) => {
             let syntax = Syntax {
                 backtick_names: true,
                 bracket_names: true,
@@ -120,6 +120,7 @@ fn exclusivity(pipe: &Pipe) -> (String, bool) {
             matches!(table.load, Some(Load::Truncate | Load::Drop)),
         ),
         SinkKind::Dataset => ("dataset".to_owned(), true),
+        SinkKind::Statement(_) => (format!("statement of {}", pipe.name), false),
     }
 }
 
@@ -127,7 +128,7 @@ fn sink_dialect(context: &Context<'_>, pipe: &Pipe) -> &'static dyn Dialect {
     context
         .systems
         .get(&pipe.sink.system)
-        .map_or(&Sqlite, System::dialect)
+        .map_or(&Sqlite, |system| system.dialect())
 }
 
 /// Returns the names that the pipe writes, as far as they can be known yet.

@@ -1,6 +1,7 @@
 //! What a running pipe can reach: its systems, the store's record of it, and its observer.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
@@ -20,7 +21,9 @@ pub(super) struct Context<'a> {
     pub job: &'a Job,
     pub options: &'a RunOptions,
     /// The store is among them, unless the job is being checked without one.
-    pub systems: HashMap<String, System>,
+    pub systems: HashMap<String, Arc<System>>,
+    /// The store as statement steps see it.
+    pub store_for_statements: Option<Arc<System>>,
     /// The tables that several pipes write, by system and folded name.
     pub shared: Vec<(String, String)>,
     /// Set when the store has failed.
@@ -31,6 +34,13 @@ pub(super) struct Context<'a> {
 impl Context<'_> {
     pub fn is_stopping(&self) -> bool {
         self.options.stop.is_requested() || self.halted.load(Ordering::Acquire)
+    }
+
+    pub fn sink_of(&self, pipe: &Pipe) -> &System {
+        match (&pipe.sink.kind, &self.store_for_statements) {
+            (SinkKind::Statement(_), Some(store)) if pipe.sink.system == STORE => store,
+            _ => &self.systems[&pipe.sink.system],
+        }
     }
 
     pub fn in_store<T>(&self, work: impl FnOnce(&mut dyn Transaction) -> Result<T>) -> Result<T> {
@@ -122,6 +132,8 @@ impl PipeRun<'_> {
     pub fn committed(&self, table: &str, cursor: &Cursor, counts: Counts) -> Result<()> {
         *self.counts.lock() += counts;
         *self.context.counts.lock() += counts;
+        metrics::counter!("pagewake_pipe_rows_total", "pipe" => self.pipe.name.clone())
+            .increment(counts.written);
         tracing::debug!(
             pipe = self.pipe.name,
             table,
@@ -139,8 +151,12 @@ impl PipeRun<'_> {
 
     pub fn finished(&self, table: &str, counts: Counts) {
         if counts.skipped > 0 {
+            let which = match self.pipe.sink.kind {
+                SinkKind::Statement(_) => "for which the statement failed",
+                _ => "with no value in a key column",
+            };
             tracing::warn!(
-                "{}: table {table:?}: skipped {} rows with no value in a key column",
+                "{}: table {table:?}: skipped {} rows {which}",
                 self.pipe.place,
                 counts.skipped
             );

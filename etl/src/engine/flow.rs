@@ -1,5 +1,7 @@
 //! One run of one relation into one sink: a transaction for each batch, with its cursor.
 
+use pagewake::internals::planted::{self, Fault};
+
 use super::context::PipeRun;
 use super::cursor::Cursor;
 use super::plan::Plan;
@@ -24,7 +26,7 @@ pub(super) struct Leases {
 }
 
 impl Flow {
-    pub fn sink(&self, run: &PipeRun<'_>, copied_triggers: &[String]) -> Box<dyn Sink + '_> {
+    pub fn sink<'a>(&'a self, run: &PipeRun<'a>, copied_triggers: &[String]) -> Box<dyn Sink + 'a> {
         sink::open(
             &run.pipe.sink.kind,
             &self.name,
@@ -173,6 +175,9 @@ impl Writer<'_> {
             let first = batches.next()?;
             let (counts, finished) =
                 target.write(|tx| self.transaction(tx, first, &mut batches))?;
+            if planted::is(Fault::CursorApart) {
+                target.write(|tx| self.cursor.save(tx))?;
+            }
             self.opening = false;
             self.counts += counts;
             self.run.committed(&self.flow.name, self.cursor, counts)?;
@@ -230,6 +235,9 @@ impl Writer<'_> {
         }
         // Any change to the sink changes the state too, and so is fenced by the cursor's version.
         self.cursor.state.rows += counts.written;
+        if planted::is(Fault::CursorApart) {
+            return Ok((counts, finished));
+        }
         if counts.deleted > 0 || (self.opening && self.sink.traits().clears) {
             self.cursor.save(tx)?;
         } else {

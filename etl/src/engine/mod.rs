@@ -24,7 +24,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
-pub(crate) use runner::{check_job, run_job};
+pub(crate) use runner::{check_job, off_runtime, run_job};
 
 /// Rows, by what became of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,7 +36,7 @@ pub struct Counts {
     pub written: u64,
     /// Deleted because a full run did not see them.
     pub deleted: u64,
-    /// Left out for having no value in a key column.
+    /// Left out for having no value in a key column, or because a statement failed for them.
     pub skipped: u64,
 }
 

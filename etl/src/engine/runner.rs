@@ -1,6 +1,5 @@
 //! Gives each pipe a thread, which runs it, polls it, and tries it again.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -14,11 +13,11 @@ use super::flow::Leases;
 use super::readers::MOST_READERS;
 use super::stream::{self, Stream};
 use super::{Counts, Report, RunOptions, tap};
+use crate::driver::System;
 use crate::driver::sqlite::StoreDriver;
-use crate::driver::{System, SystemSpec};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
-use crate::job::spec::{Pipe, STORE, Source};
+use crate::job::spec::{Pipe, SinkKind, Source};
 use crate::status;
 
 /// A pipe that does not poll gives up on a lost connection after this many retries, about 25 s.
@@ -29,41 +28,41 @@ const LONGEST_DELAY: Duration = Duration::from_secs(30);
 const NOTE_IDLE_EVERY: Duration = Duration::from_secs(60);
 
 /// Works on a thread of its own, since drivers block, which a caller's async runtime may forbid.
+pub(crate) fn off_runtime<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(work).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
 fn with_context<T: Send>(
     job: &Job,
     store: Option<&Store>,
     options: &RunOptions,
     work: impl FnOnce(&Context<'_>) -> Result<T> + Send,
 ) -> Result<T> {
-    let store = store.map(|store| SystemSpec {
-        name: STORE.to_owned(),
-        driver: Arc::new(StoreDriver(store.clone())),
-        // Each pipe's readers, its sink and its status never have to wait.
-        connections: (job.pipes.len() * (MOST_READERS + 2)) as u32,
-        wait: Duration::MAX,
-    });
-    std::thread::scope(|scope| {
-        let thread = scope.spawn(|| {
-            let systems = job
-                .systems
-                .iter()
-                .cloned()
-                .chain(store)
-                .map(|spec| (spec.name.clone(), System::new(spec)));
-            let mut context = Context {
-                job,
-                options,
-                systems: systems.collect(),
-                shared: Vec::new(),
-                halted: AtomicBool::new(false),
-                counts: Mutex::default(),
-            };
-            check_pipes(&mut context)?;
-            work(&context)
-        });
-        thread
-            .join()
-            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    // Each pipe's readers, its sink and its status never have to wait.
+    let connections = (job.pipes.len() * (MOST_READERS + 2)) as u32;
+    let has_statements = job
+        .pipes
+        .iter()
+        .any(|pipe| matches!(pipe.sink.kind, SinkKind::Statement(_)));
+    off_runtime(|| {
+        let own = store.map(|store| StoreDriver::for_copies(store, connections));
+        let systems = job.systems.iter().cloned().chain(own);
+        let mut context = Context {
+            job,
+            options,
+            systems: systems
+                .map(|spec| (spec.name.clone(), System::open(spec)))
+                .collect(),
+            store_for_statements: store
+                .filter(|_| has_statements)
+                .map(|store| System::open(StoreDriver::for_statements(store, connections))),
+            shared: Vec::new(),
+            halted: AtomicBool::new(false),
+            counts: Mutex::default(),
+        };
+        check_pipes(&mut context)?;
+        work(&context)
     })
 }
 
@@ -161,10 +160,7 @@ fn supervise(
     let (mut first_run, mut forced_full) = (Some(first_run), context.options.full);
     let mut noted: Option<(Instant, Option<String>)> = None;
     while !context.is_stopping() {
-        let (source, sink) = (
-            &context.systems[&pipe.system],
-            &context.systems[&pipe.sink.system],
-        );
+        let (source, sink) = (&context.systems[&pipe.system], context.sink_of(pipe));
         let run = PipeRun {
             context,
             pipe,
@@ -235,8 +231,11 @@ fn supervise(
 
 fn attempt(run: &PipeRun<'_>) -> Result<()> {
     let placed = |error: Error| error.within(&run.pipe.place);
-    let (source, sink) =
+    let (source, mut sink) =
         System::lease_both(run.source, run.sink, &|| run.context.is_stopping()).map_err(placed)?;
+    if let SinkKind::Statement(program) = &run.pipe.sink.kind {
+        sink = program.tested(run.sink, sink).map_err(placed)?;
+    }
     let mut leases = Leases { source, sink };
     run.create_cursor_table(&mut leases.sink).map_err(placed)?;
     match &run.pipe.source {

@@ -42,6 +42,8 @@ pub(crate) struct Document {
     /// What its paths are relative to.
     pub directory: PathBuf,
     pub root: Node,
+    /// SQLite files, by their `path`, that a simulation keeps on a VFS of its own.
+    pub vfs: HashMap<String, String>,
 }
 
 impl Document {
@@ -51,8 +53,12 @@ impl Document {
         File::open(path)
             .and_then(|file| file.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes))
             .map_err(|error| Error::config(format!("cannot read {name}: {error}")))?;
+        Self::decode(&bytes, name, path.parent().unwrap_or(Path::new("")))
+    }
+
+    pub fn decode(bytes: &[u8], name: String, directory: &Path) -> Result<Self> {
         check_size(&name, bytes.len())?;
-        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
         if malformed {
             let line = 1 + text
                 .chars()
@@ -64,7 +70,7 @@ impl Document {
                     .hint("save the file as UTF-8"),
             );
         }
-        Self::parse(&text, name, path.parent().unwrap_or(Path::new("")))
+        Self::parse(&text, name, directory)
     }
 
     pub fn parse(text: &str, name: String, directory: &Path) -> Result<Self> {
@@ -104,6 +110,7 @@ impl Document {
             name,
             directory: directory.to_owned(),
             root,
+            vfs: HashMap::new(),
         })
     }
 }

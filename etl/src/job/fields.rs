@@ -25,7 +25,7 @@ pub(crate) struct Literal {
 #[derive(Clone)]
 pub(crate) struct Fields<'a> {
     document: &'a Document,
-    pairs: &'a [(std::rc::Rc<str>, Node)],
+    pairs: Vec<&'a (std::rc::Rc<str>, Node)>,
     line: usize,
     /// Such as `pipe "customers"`.
     subject: String,
@@ -41,11 +41,11 @@ impl<'a> Fields<'a> {
     pub fn root(document: &'a Document) -> Result<Self> {
         Self {
             document,
-            pairs: &[],
+            pairs: Vec::new(),
             line: 1,
             subject: String::new(),
         }
-        .nested(&document.root, "a job")
+        .nested(&document.root, "the file")
     }
 
     /// Names what these keys belong to, for errors.
@@ -56,6 +56,75 @@ impl<'a> Fields<'a> {
     /// What paths are relative to.
     pub fn directory(&self) -> &'a Path {
         &self.document.directory
+    }
+
+    pub fn vfs_of(&self, path: &str) -> Option<String> {
+        self.document.vfs.get(path).cloned()
+    }
+
+    /// Only the keys that are `wanted`.
+    pub fn only(&self, wanted: impl Fn(&str) -> bool) -> Self {
+        let mut part = self.clone();
+        part.pairs.retain(|(key, _)| wanted(key));
+        part
+    }
+
+    /// With the keys of `more` too, none of which it may have already.
+    pub fn and(mut self, more: &Self) -> Result<Self> {
+        self.pairs
+            .retain(|(_, node)| !matches!(node.content, Content::Null));
+        if let Some(key) = more.keys().find(|key| self.has(key) && more.has(key)) {
+            return Err(more.error_at(key, format!("{key:?} is given twice; keep one")));
+        }
+        self.pairs.extend(&more.pairs);
+        Ok(self)
+    }
+
+    /// A key's whole value as JSON, with the environment filled in.
+    pub fn json(&self, key: &str) -> Result<Option<String>> {
+        self.node(key)
+            .map(|node| self.json_of(node, key))
+            .transpose()
+    }
+
+    fn json_of(&self, node: &Node, key: &str) -> Result<String> {
+        let string = |text: &str| serde_json::Value::from(text).to_string();
+        Ok(match &node.content {
+            Content::Null => "null".to_owned(),
+            Content::Scalar { text: written, .. } => {
+                let Literal { text, quoted } = self.scalar(node, key)?;
+                // What the environment gives is text, however it looks.
+                let bare = !quoted && **written == text;
+                match text.to_ascii_lowercase() {
+                    word if bare && (word == "true" || word == "false") => word,
+                    _ if bare && text.parse::<serde_json::Number>().is_ok() => text,
+                    _ => string(&text),
+                }
+            }
+            Content::List(items) => {
+                let items = items.iter().map(|item| self.json_of(item, key));
+                format!("[{}]", items.collect::<Result<Vec<_>>>()?.join(","))
+            }
+            Content::Map(pairs) => {
+                let pair = |(name, item): &(std::rc::Rc<str>, Node)| {
+                    Ok(format!("{}:{}", string(name), self.json_of(item, key)?))
+                };
+                format!(
+                    "{{{}}}",
+                    pairs
+                        .iter()
+                        .map(pair)
+                        .collect::<Result<Vec<_>>>()?
+                        .join(",")
+                )
+            }
+        })
+    }
+
+    /// Whether a key's value is a map.
+    pub fn has_map(&self, key: &str) -> bool {
+        self.node(key)
+            .is_some_and(|node| matches!(node.content, Content::Map(_)))
     }
 
     fn place_of(&self, line: usize) -> String {
@@ -95,7 +164,7 @@ impl<'a> Fields<'a> {
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &'a str> + use<'a> {
-        self.pairs.iter().map(|(key, _)| &**key)
+        self.pairs.clone().into_iter().map(|(key, _)| &**key)
     }
 
     /// Refuses any key that is not `known`.
@@ -120,7 +189,7 @@ impl<'a> Fields<'a> {
 
     /// A key whose value is null counts as absent.
     fn node(&self, key: &str) -> Option<&'a Node> {
-        let found = self.pairs.iter().find(|(name, _)| **name == *key);
+        let found = self.pairs.iter().copied().find(|(name, _)| **name == *key);
         found
             .map(|(_, node)| node)
             .filter(|node| !matches!(node.content, Content::Null))
@@ -274,7 +343,7 @@ impl<'a> Fields<'a> {
     fn nested(&self, node: &'a Node, what: &str) -> Result<Self> {
         match &node.content {
             Content::Map(pairs) => Ok(Self {
-                pairs,
+                pairs: pairs.iter().collect(),
                 line: node.line,
                 ..self.clone()
             }),

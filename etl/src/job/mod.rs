@@ -1,10 +1,11 @@
 //! Jobs: from a file, from text, or the one pipe that `sync` stands for.
 
-mod document;
+pub(crate) mod document;
 mod fields;
 mod pipe;
 mod receiver;
 pub(crate) mod spec;
+pub(crate) mod step;
 mod sync;
 mod system;
 
@@ -73,7 +74,7 @@ impl Job {
         engine::run_job(self, store, options)
     }
 
-    fn read(document: &Document) -> Result<Self> {
+    pub(crate) fn read(document: &Document) -> Result<Self> {
         let root = Fields::root(document)?;
         root.allow(
             &[
@@ -112,12 +113,9 @@ impl Job {
             pipes: Vec::new(),
         };
         let systems = root.map("systems")?;
-        let names: Vec<&str> = systems.iter().flat_map(Fields::keys).collect();
-        for fields in root.maps("pipes")? {
-            let pipe = pipe::read(fields.clone(), &names, fail_if_empty)?;
-            job.claim(&pipe.name, &fields)?;
-            job.pipes.push(pipe);
-        }
+        let pipes = root.maps("pipes")?;
+        let sink_system = |pipe: &Fields<'_>| pipe.map("sink").ok()??.name("system").ok()?;
+        let written: Vec<String> = pipes.iter().filter_map(sink_system).collect();
         for (systems, name) in systems
             .iter()
             .flat_map(|systems| systems.keys().map(move |name| (systems, name)))
@@ -130,7 +128,7 @@ impl Job {
             let fields = systems
                 .map(name)?
                 .ok_or_else(|| systems.error_at(name, format!("system {name:?} is empty")))?;
-            let used = if job.pipes.iter().any(|pipe| pipe.sink.system == name) {
+            let used = if written.iter().any(|system| system == name) {
                 Use::Sink
             } else {
                 Use::Source
@@ -140,6 +138,12 @@ impl Job {
                 &fields.about(format!("system {name:?}")),
                 used,
             )?);
+        }
+        let names: Vec<&str> = systems.iter().flat_map(Fields::keys).collect();
+        for fields in pipes {
+            let pipe = pipe::read(fields.clone(), &names, &mut job.systems, fail_if_empty)?;
+            job.claim(&pipe.name, &fields)?;
+            job.pipes.push(pipe);
         }
         for fields in root.maps("data_receiver")? {
             let receiver = receiver::read(fields.clone())?;

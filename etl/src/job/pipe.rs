@@ -5,7 +5,8 @@ use super::spec::{
     Load, Pipe, ReadSpec, STORE, SinceSpec, SinkKind, SinkSpec, Source, TableSinkSpec, TapSpec,
     TapTable, Tuning,
 };
-use super::{Fields, Located};
+use super::{Fields, Located, step};
+use crate::driver::SystemSpec;
 use crate::error::Result;
 use crate::schema::TableName;
 
@@ -50,7 +51,13 @@ pub(super) fn fail_if_empty(fields: &Fields<'_>) -> Result<Option<bool>> {
         .map(|choice| choice == "fail"))
 }
 
-pub(super) fn read(fields: Fields<'_>, systems: &[&str], fail_by_default: bool) -> Result<Pipe> {
+/// `systems` are the names that it may use. A sink with a connection of its own adds that to `specs`.
+pub(super) fn read(
+    fields: Fields<'_>,
+    systems: &[&str],
+    specs: &mut Vec<SystemSpec>,
+    fail_by_default: bool,
+) -> Result<Pipe> {
     fields.allow(&["name", "source", "sink", "poll_interval"])?;
     let name = fields.required("name")?;
     let fields = fields.about(format!("pipe {name:?}"));
@@ -85,7 +92,7 @@ pub(super) fn read(fields: Fields<'_>, systems: &[&str], fail_by_default: bool) 
         Source::Sql(Box::new(sql(&from, tuning)?))
     };
     let sink = match fields.map("sink")? {
-        Some(to) => sink(&to, systems)?,
+        Some(to) => sink(&to, systems, specs)?,
         None => SinkSpec {
             place: fields.place(),
             system: STORE.to_owned(),
@@ -103,7 +110,7 @@ pub(super) fn read(fields: Fields<'_>, systems: &[&str], fail_by_default: bool) 
     })
 }
 
-fn system(fields: &Fields<'_>, systems: &[&str]) -> Result<Option<String>> {
+pub(super) fn system(fields: &Fields<'_>, systems: &[&str]) -> Result<Option<String>> {
     match fields.name("system")? {
         Some(name) if name != STORE && !systems.contains(&name.as_str()) => Err(fields
             .error_at("system", format!("\"systems\" has no {name:?}"))
@@ -248,10 +255,19 @@ fn since(fields: &Fields<'_>, is_table: bool) -> Result<Option<SinceSpec>> {
     Ok((supported != Some(false)).then_some(since))
 }
 
-fn sink(fields: &Fields<'_>, systems: &[&str]) -> Result<SinkSpec> {
+fn sink(fields: &Fields<'_>, systems: &[&str], specs: &mut Vec<SystemSpec>) -> Result<SinkSpec> {
+    let mut system = system(fields, systems)?.unwrap_or_else(|| STORE.to_owned());
     let (name, kind) = match fields.choice("type", &["table", "dataset", "statement"])? {
         Some("statement") => {
-            return Err(fields.error_at("type", "this version of Pagewake has no statement step"));
+            if let Some(own) = step::own_system(fields)? {
+                system = own.name.clone();
+                specs.push(own);
+            }
+            let spec = specs.iter().find(|spec| spec.name == system);
+            (
+                None,
+                SinkKind::Statement(Box::new(step::sink_program(fields, spec)?)),
+            )
         }
         Some("dataset") => {
             fields.allow(&["type", "dataset", "name", "system"])?;
@@ -285,7 +301,6 @@ fn sink(fields: &Fields<'_>, systems: &[&str]) -> Result<SinkSpec> {
             )
         }
     };
-    let system = system(fields, systems)?.unwrap_or_else(|| STORE.to_owned());
     Ok(SinkSpec {
         place: fields.place(),
         system,

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{Literal, Located};
 use crate::schema::TableName;
+use crate::step::Program;
 use crate::value::OwnedValue;
 
 /// The name by which a job means its own store.
@@ -114,6 +115,7 @@ pub(crate) struct SinkSpec {
 pub(crate) enum SinkKind {
     Table(TableSinkSpec),
     Dataset,
+    Statement(Box<Program>),
 }
 
 #[derive(Clone, Default)]

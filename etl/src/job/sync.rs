@@ -159,5 +159,6 @@ fn connection(source: &str) -> Result<Document> {
         name: String::new(),
         directory: std::path::PathBuf::new(),
         root,
+        vfs: Default::default(),
     })
 }

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+
 use super::Fields;
-use crate::driver::{Address, DATABASES, Database, SystemSpec, Use};
+use crate::driver::{Address, DATABASES, Database, Kerberos, SystemSpec, Use};
 use crate::error::{Error, Result};
 
 const COMMON_KEYS: &[&str] = &[
@@ -18,6 +20,8 @@ const COMMON_KEYS: &[&str] = &[
     "max_concurrent_connections",
     "max_connection_wait",
     "records_per_file",
+    "account",
+    "connection_properties",
 ];
 
 fn database_named(name: &str) -> Result<&'static Database> {
@@ -79,6 +83,16 @@ pub(super) fn read(name: String, fields: &Fields<'_>, used: Use) -> Result<Syste
         .configure
         .map_err(|why| fields.error(format!("cannot connect to {make}: {why}")))?;
     let own = keys_of(&mut std::iter::once(database));
+    let (fields, options, kerberos) = unfold(fields, database)?;
+    let fields = &fields;
+    if kerberos.is_some() && !["odbc", "mssql"].contains(&make) {
+        return Err(fields
+            .error_at(
+                "account",
+                format!("the driver for {make} cannot use Kerberos"),
+            )
+            .hint("connect through an ODBC driver, with database_type: odbc"));
+    }
     if let Some(key) = fields
         .keys()
         .find(|key| !own.contains(key) && fields.has(key))
@@ -120,21 +134,61 @@ pub(super) fn read(name: String, fields: &Fields<'_>, used: Use) -> Result<Syste
         fields.name("database_name")?,
     )?;
     address.ssl = fields.flag("ssl")?.unwrap_or(false);
+    address.options.extend(options);
+    address.kerberos = kerberos;
     let driver = configure(address, fields, used)?;
 
     let connections = fields
         .integer("max_concurrent_connections", 1..=1000)?
         .unwrap_or(10);
     Ok(SystemSpec {
-        name,
-        connections: driver
-            .most_connections()
-            .unwrap_or(u32::MAX)
-            .min(connections),
         wait: fields
             .seconds("max_connection_wait")?
             .unwrap_or(Duration::from_secs(300)),
-        driver,
+        ..SystemSpec::new(name, driver, connections)
+    })
+}
+
+type Options = Vec<(String, String)>;
+
+/// Moves `account` and `connection_properties` to where drivers look: among the keys if they are
+/// the database's own, and otherwise among the URL's options.
+fn unfold<'a>(
+    fields: &Fields<'a>,
+    database: &Database,
+) -> Result<(Fields<'a>, Options, Option<Kerberos>)> {
+    let (mut all, mut options, mut kerberos) = (fields.clone(), Vec::new(), None);
+    if let Some(account) = fields.map("account")? {
+        account.allow(&["username", "password", "kerberos"])?;
+        if account.has("kerberos") && account.has("password") {
+            return Err(account.error("an account has a \"password\" or \"kerberos\", not both"));
+        }
+        kerberos = account
+            .map("kerberos")?
+            .as_ref()
+            .map(read_kerberos)
+            .transpose()?;
+        all = all.and(&account.only(|key| key != "kerberos"))?;
+    }
+    if let Some(properties) = fields.map("connection_properties")? {
+        let is_key = |key: &str| database.keys.contains(&key);
+        all = all.and(&properties.only(is_key))?;
+        for key in properties.keys().filter(|key| !is_key(key)) {
+            options.extend(properties.text(key)?.map(|value| (key.to_owned(), value)));
+        }
+    }
+    Ok((all, options, kerberos))
+}
+
+fn read_kerberos(fields: &Fields<'_>) -> Result<Kerberos> {
+    fields.allow(&["principal", "keytab"])?;
+    // `base64` breaks its output into lines.
+    let keytab: String = fields.required("keytab")?.split_whitespace().collect();
+    Ok(Kerberos {
+        principal: fields.required("principal")?,
+        keytab: BASE64_STANDARD.decode(keytab).map_err(|_| {
+            fields.error_at("keytab", "\"keytab\" has to be the base64 of a keytab file")
+        })?,
     })
 }
 

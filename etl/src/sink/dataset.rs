@@ -91,19 +91,11 @@ impl<'a> DatasetSink<'a> {
     }
 
     fn body(&self, batch: &Batch, row: usize) -> Result<String> {
-        let mut body = String::from("{");
-        for (place, column) in self.content() {
-            let value = batch.get(row, place);
-            if value.is_null() && !self.shape.preserve_nulls {
-                continue;
-            }
-            body += if body.len() > 1 { "," } else { "" };
-            json::write_string(&mut body, &column.name);
-            body.push(':');
-            json::write_value(&mut body, value)
-                .map_err(|problem| Error::value(row, &column.name, problem))?;
-        }
-        Ok(body + "}")
+        let cells = self
+            .content()
+            .map(|(place, column)| (column.name.as_str(), batch.get(row, place)));
+        json::object(cells.filter(|(_, value)| self.shape.preserve_nulls || !value.is_null()))
+            .map_err(|error| error.at_row(row))
     }
 }
 

@@ -2,14 +2,29 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
+use crate::error::Error;
 use crate::value::{Digits, Kind, Value};
 
 pub(super) fn write_string(out: &mut String, text: &str) {
     *out += &serde_json::to_string(text).expect("text is valid JSON");
 }
 
+pub(crate) fn object<'a>(
+    cells: impl Iterator<Item = (&'a str, Value<'a>)>,
+) -> Result<String, Error> {
+    let mut out = String::from("{");
+    for (name, value) in cells {
+        out += if out.len() > 1 { "," } else { "" };
+        write_string(&mut out, name);
+        out.push(':');
+        write_value(&mut out, value)
+            .map_err(|problem| Error::failed(format!("column {name:?}: {problem}")))?;
+    }
+    Ok(out + "}")
+}
+
 /// Fails on text that is not UTF-8, which JSON has no way to spell.
-pub(super) fn write_value(out: &mut String, value: Value<'_>) -> Result<(), &'static str> {
+fn write_value(out: &mut String, value: Value<'_>) -> Result<(), &'static str> {
     let text = |bytes| str::from_utf8(bytes).map_err(|_| "this text is not UTF-8");
     match value {
         Value::Null => *out += "null",

@@ -1,8 +1,9 @@
 //! Where batches go. The engine owns the transactions and the cursor; a sink only writes in them.
 
 mod dataset;
-mod json;
+pub(crate) mod json;
 mod seen;
+mod statement;
 mod table;
 
 pub use dataset::{Entities, Entity, entities};
@@ -133,7 +134,7 @@ pub(crate) trait Sink {
 
 /// `shared` says that another pipe writes it too, and `copied` names the triggers that must not fire.
 pub(crate) fn open<'a>(
-    kind: &SinkKind,
+    kind: &'a SinkKind,
     name: &str,
     shape: &'a Shape,
     shared: bool,
@@ -148,6 +149,11 @@ pub(crate) fn open<'a>(
             copied,
         )),
         SinkKind::Dataset => Box::new(dataset::DatasetSink::new(name, shape)),
+        SinkKind::Statement(program) => Box::new(statement::StatementSink {
+            name: name.to_owned(),
+            program,
+            shape,
+        }),
     }
 }
 
@@ -156,6 +162,7 @@ pub(crate) fn label(kind: &SinkKind) -> &'static str {
     match kind {
         SinkKind::Table(_) => "table",
         SinkKind::Dataset => "dataset",
+        SinkKind::Statement(_) => "statement",
     }
 }
 

@@ -124,7 +124,9 @@ pub(super) fn table(tx: &mut FirebirdTransaction<'_>, name: &TableName) -> Resul
             .partition(|[kind, _, _]| kind == "PRIMARY KEY");
         let key = primary.into_iter().map(|[_, column, _]| column).collect();
         let mut table = Table::new(TableName::new(name), columns, key);
-        let parents = others.into_iter().filter(|[_, _, parent]| !parent.is_empty());
+        let parents = others
+            .into_iter()
+            .filter(|[_, _, parent]| !parent.is_empty());
         table.parents = parents.map(|[.., parent]| TableName::new(parent)).collect();
         return Ok(Some(table));
     }

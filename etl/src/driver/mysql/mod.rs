@@ -107,6 +107,10 @@ impl Dialect for Mysql {
         self.table_options
     }
 
+    fn commits_ddl(&self) -> bool {
+        true
+    }
+
     fn delete_leaves(&self, table: &str) -> Option<String> {
         Some(format!("DELETE IGNORE FROM {table}"))
     }

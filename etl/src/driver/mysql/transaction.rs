@@ -6,7 +6,7 @@ use mysql::{Conn, Opts};
 use super::{Mysql, catalog, convert, explain};
 use crate::batch::{Batch, Emit};
 use crate::binder::Statement;
-use crate::driver::{Dialect, Target, Transaction, WriteMode, list};
+use crate::driver::{Dialect, Outcome, Request, Target, Transaction, WriteMode, list};
 use crate::error::{Error, Result};
 use crate::schema::{Column, Table, TableName};
 use crate::value::OwnedValue;
@@ -51,6 +51,44 @@ fn values(
 }
 
 impl MysqlTransaction<'_> {
+    /// Runs a user's statement, and hands `take` its rows with the number of their result.
+    /// Returns each result's columns, and how many rows changed.
+    fn each_result(
+        &mut self,
+        request: &Request,
+        mut take: impl FnMut(usize, Batch) -> Result<()>,
+    ) -> Result<(Vec<Vec<Column>>, u64)> {
+        let statement = &request.statement;
+        let mut results = self
+            .connection
+            .exec_iter(&statement.sql, parameters(statement)?)
+            .map_err(explain)?;
+        let (mut described, changed) = (Vec::new(), results.affected_rows());
+        while let Some(result) = results.iter() {
+            let wire = result.columns().as_ref().to_vec();
+            let mut columns: Vec<Column> = wire.iter().map(convert::column).collect();
+            for (column, wire) in columns.iter_mut().zip(&wire) {
+                if !request.labels && !wire.org_name_ref().is_empty() {
+                    column.name = wire.org_name_str().into_owned();
+                }
+            }
+            let mut batch = Batch::new(columns.len());
+            for row in result {
+                for (i, value) in row.map_err(explain)?.unwrap().iter().enumerate() {
+                    convert::push(&mut batch, value, columns[i].ty, wire[i].column_type());
+                }
+                if batch.is_full(usize::MAX) {
+                    take(described.len(), batch.take())?;
+                }
+            }
+            if !batch.is_empty() {
+                take(described.len(), batch)?;
+            }
+            described.extend((!columns.is_empty()).then_some(columns));
+        }
+        Ok((described, changed))
+    }
+
     fn update(&mut self, target: &Target, batch: &Batch) -> Result<u64> {
         let assign = |names: Vec<String>| {
             names
@@ -161,6 +199,31 @@ impl Transaction for MysqlTransaction<'_> {
         }
         .map_err(explain)?;
         Ok(self.connection.affected_rows())
+    }
+
+    fn perform(&mut self, request: &Request, emit: Emit<'_>) -> Result<Outcome> {
+        let first = |result, batch| if result == 0 { emit(batch) } else { Ok(()) };
+        let (results, changed) = self.each_result(request, first)?;
+        Ok(results
+            .into_iter()
+            .next()
+            .map_or(Outcome::Changed(Some(changed)), Outcome::Rows))
+    }
+
+    /// The output parameters of a prepared `CALL` come as its last result.
+    fn call(&mut self, request: &Request, emit: Emit<'_>) -> Result<Outcome> {
+        let mut last = None;
+        let (mut results, changed) = self.each_result(request, |_, batch| {
+            last = Some(batch);
+            Ok(())
+        })?;
+        match last
+            .zip(results.pop())
+            .filter(|_| request.outputs().next().is_some())
+        {
+            Some((row, columns)) => emit(row).map(|()| Outcome::Rows(columns)),
+            None => Ok(Outcome::Changed(Some(changed))),
+        }
     }
 
     fn write(&mut self, target: &Target, batch: &Batch) -> Result<u64> {

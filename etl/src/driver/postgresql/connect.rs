@@ -208,20 +208,24 @@ struct PostgresqlSession {
     connection: Option<Connection>,
 }
 
+impl PostgresqlSession {
+    fn connection(&mut self) -> Result<&Connection> {
+        let open = self
+            .connection
+            .take()
+            .map_or_else(|| self.server.open(), Ok)?;
+        Ok(self.connection.insert(open))
+    }
+}
+
 impl Session for PostgresqlSession {
     fn transact(&mut self, access: Access, work: Work<'_>) -> Result<()> {
-        let connection = match &self.connection {
-            Some(connection) => connection,
-            None => self.connection.insert(self.server.open()?),
-        };
+        let connection = self.connection()?;
         connection.run(match access {
             Access::Read => "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
             Access::Write => "BEGIN",
         })?;
-        let mut tx = PostgresqlTransaction {
-            connection,
-            abandoned: false,
-        };
+        let mut tx = PostgresqlTransaction::new(connection, true);
         let result = work(&mut tx);
         if tx.abandoned {
             self.connection = None;
@@ -230,6 +234,15 @@ impl Session for PostgresqlSession {
         } else {
             // If the connection is lost, the server has rolled back.
             connection.run("ROLLBACK").ok();
+        }
+        result
+    }
+
+    fn autocommit(&mut self, work: Work<'_>) -> Result<()> {
+        let mut tx = PostgresqlTransaction::new(self.connection()?, false);
+        let result = work(&mut tx);
+        if tx.abandoned {
+            self.connection = None;
         }
         result
     }

@@ -33,8 +33,11 @@ pub(super) struct Reading {
 }
 
 pub(super) fn reading(column: &tokio_postgres::Column) -> Reading {
+    reading_of(column.name(), column.type_(), column.type_modifier())
+}
+
+pub(super) fn reading_of(name: &str, of: &PgType, modifier: i32) -> Reading {
     let (text, json) = (Decoder::Bytes(Kind::Text), Decoder::Bytes(Kind::Json));
-    let modifier = column.type_modifier();
     let timestamp = |zoned| {
         (
             Type::Timestamp {
@@ -45,7 +48,7 @@ pub(super) fn reading(column: &tokio_postgres::Column) -> Reading {
             None,
         )
     };
-    let (ty, decoder, conversion) = match *column.type_() {
+    let (ty, decoder, conversion) = match *of {
         PgType::BOOL => (Type::Bool, Decoder::Bool, None),
         PgType::INT2 | PgType::INT4 | PgType::INT8 => (Type::Int, Decoder::Int, None),
         PgType::OID => (Type::Int, Decoder::Oid, None),
@@ -81,8 +84,8 @@ pub(super) fn reading(column: &tokio_postgres::Column) -> Reading {
         },
     };
     let column = Column {
-        declared: column.type_().name().to_owned(),
-        ..Column::new(column.name(), ty)
+        declared: of.name().to_owned(),
+        ..Column::new(name, ty)
     };
     Reading {
         column,

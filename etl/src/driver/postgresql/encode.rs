@@ -86,7 +86,7 @@ fn array(json: &str, of_json: bool, depth: usize) -> Option<String> {
     ))
 }
 
-fn input<'a>(value: Value<'a>, column: &Column) -> Result<Cow<'a, str>, &'static str> {
+pub(super) fn input<'a>(value: Value<'a>, column: &Column) -> Result<Cow<'a, str>, &'static str> {
     let text = match (value, column.ty) {
         (Value::Bytes(_, bytes), Type::Blob) => return Ok(format!("\\x{}", hex(bytes)).into()),
         (Value::Bytes(Kind::Blob, _), _) => return Err("binary data needs a column of type bytea"),

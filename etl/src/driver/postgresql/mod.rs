@@ -4,6 +4,7 @@ mod catalog;
 mod connect;
 mod decode;
 mod encode;
+mod statement;
 mod transaction;
 
 use super::{Database, Dialect, list};

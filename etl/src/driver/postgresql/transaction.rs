@@ -9,10 +9,11 @@ use tokio_postgres::types::{FromSql, Type as PgType};
 use super::connect::Connection;
 use super::decode::{self, Decoder, Reading};
 use super::encode::{self, Parameter};
+use super::statement::{self, Prepared};
 use super::{Postgresql, catalog, explain};
 use crate::batch::{Batch, Emit};
 use crate::binder::Statement;
-use crate::driver::{Dialect, Target, Transaction, WriteMode, list};
+use crate::driver::{Dialect, Outcome, Request, Target, Transaction, WriteMode, list};
 use crate::engine::cursor::digest;
 use crate::error::{Error, Result};
 use crate::schema::{Column, OWN_PREFIX, Table, TableName};
@@ -25,9 +26,14 @@ pub(super) struct PostgresqlTransaction<'a> {
     pub connection: &'a Connection,
     /// Rows of a query are still on their way.
     pub abandoned: bool,
+    /// Inside `BEGIN`, where one error would spoil all that follows.
+    pub begun: bool,
+    /// The user's statement that ran last, for the next item of its batch.
+    pub last: Option<Prepared>,
 }
 
-struct Raw<'a>(&'a [u8]);
+#[derive(Debug)]
+pub(super) struct Raw<'a>(pub &'a [u8]);
 
 impl<'a> FromSql<'a> for Raw<'a> {
     fn from_sql(
@@ -70,7 +76,46 @@ fn push_copied(batch: &mut Batch, decoders: &[Decoder], message: &[u8]) -> Optio
     rest.is_empty().then_some(())
 }
 
-impl PostgresqlTransaction<'_> {
+/// `sql` inside a query that turns into text or JSON what has no decoder, if there is any such thing.
+pub(super) fn converted(sql: &str, readings: &[Reading]) -> Option<String> {
+    readings
+        .iter()
+        .find(|reading| reading.conversion.is_some())?;
+    let names: Vec<String> = (0..readings.len()).map(|i| format!("c{i}")).collect();
+    let select = readings
+        .iter()
+        .zip(&names)
+        .map(|(reading, name)| reading.conversion.unwrap_or("{}").replace("{}", name));
+    Some(format!(
+        "WITH {OWN_PREFIX}q ({}) AS ({sql}\n) SELECT {} FROM {OWN_PREFIX}q",
+        list(&names),
+        list(select)
+    ))
+}
+
+pub(super) fn push_cell(
+    batch: &mut Batch,
+    decoder: Decoder,
+    row: &tokio_postgres::Row,
+    index: usize,
+) -> Result<()> {
+    match row.try_get(index).map_err(explain)? {
+        Some(Raw(raw)) => decoder.push(batch, raw).ok_or_else(malformed)?,
+        None => batch.push(Value::Null),
+    }
+    Ok(())
+}
+
+impl<'a> PostgresqlTransaction<'a> {
+    pub fn new(connection: &'a Connection, begun: bool) -> Self {
+        Self {
+            connection,
+            abandoned: false,
+            begun,
+            last: None,
+        }
+    }
+
     fn prepare(&self, statement: &Statement) -> Result<(tokio_postgres::Statement, Vec<Reading>)> {
         let prepared = self
             .connection
@@ -126,22 +171,7 @@ impl Transaction for PostgresqlTransaction<'_> {
 
     fn query(&mut self, query: &Statement, rows: usize, emit: Emit<'_>) -> Result<()> {
         let (prepared, readings) = self.prepare(query)?;
-        let converted = readings
-            .iter()
-            .any(|reading| reading.conversion.is_some())
-            .then(|| {
-                let names: Vec<String> = (0..readings.len()).map(|i| format!("c{i}")).collect();
-                let select = readings
-                    .iter()
-                    .zip(&names)
-                    .map(|(reading, name)| reading.conversion.unwrap_or("{}").replace("{}", name));
-                format!(
-                    "WITH {OWN_PREFIX}q ({}) AS ({}\n) SELECT {} FROM {OWN_PREFIX}q",
-                    list(&names),
-                    query.sql,
-                    list(select)
-                )
-            });
+        let converted = converted(&query.sql, &readings);
         let decoders: Vec<Decoder> = readings.iter().map(|reading| reading.decoder).collect();
         let (client, mut batch, abandoned) = (
             &self.connection.client,
@@ -184,10 +214,7 @@ impl Transaction for PostgresqlTransaction<'_> {
             );
             while let Some(row) = stream.try_next().await.map_err(explain)? {
                 for (index, decoder) in decoders.iter().enumerate() {
-                    match row.try_get(index).map_err(explain)? {
-                        Some(Raw(raw)) => decoder.push(&mut batch, raw).ok_or_else(malformed)?,
-                        None => batch.push(Value::Null),
-                    }
+                    push_cell(&mut batch, *decoder, &row, index)?;
                 }
                 hand_on(&mut batch)?;
             }
@@ -206,6 +233,15 @@ impl Transaction for PostgresqlTransaction<'_> {
                 .client
                 .execute_raw(&statement.sql, parameters(statement)),
         )
+    }
+
+    fn perform(&mut self, request: &Request, emit: Emit<'_>) -> Result<Outcome> {
+        statement::perform(self, request, emit)
+    }
+
+    /// `CALL` gives its output parameters as a row.
+    fn call(&mut self, request: &Request, emit: Emit<'_>) -> Result<Outcome> {
+        self.perform(request, emit)
     }
 
     fn write(&mut self, target: &Target, batch: &Batch) -> Result<u64> {

@@ -34,6 +34,8 @@ struct SqliteFile {
     /// As the job gives it, so that a job and its files can move together.
     written_path: String,
     path: PathBuf,
+    /// A simulation keeps the file off the disk.
+    vfs: Option<String>,
     flags: OpenFlags,
     lock_wait: Duration,
     cache_size: Option<i32>,
@@ -95,6 +97,7 @@ pub(super) fn configure(
     let attempts = 1 + fields.integer::<u32>("retry", 0..=1_000_000)?.unwrap_or(0);
     Ok(Arc::new(SqliteFile {
         path: fields.directory().join(&written_path),
+        vfs: fields.vfs_of(&written_path),
         written_path,
         flags: open_flags(fields, used, journal_mode.is_some())? | OpenFlags::SQLITE_OPEN_NO_MUTEX,
         // Each attempt is one more wait, and nothing else happens between them.
@@ -137,7 +140,7 @@ fn open_flags(fields: &Fields<'_>, used: Use, sets_journal_mode: bool) -> Result
         )),
         (false, _, true) => Ok(create),
         (false, true, false) => Ok(write),
-        (false, false, false) if used == Use::Sink => Ok(create),
+        (false, false, false) if used != Use::Source => Ok(create),
         (false, false, false) => Ok(if sets_journal_mode { write } else { read }),
     }
 }
@@ -158,6 +161,10 @@ fn explain(error: rusqlite::Error) -> Error {
 
 impl SqliteFile {
     fn open(&self) -> Result<Connection> {
+        if let Some(vfs) = &self.vfs {
+            return Connection::open_with_flags_and_vfs(&self.path, self.flags, vfs.as_str())
+                .map_err(Error::config);
+        }
         match std::fs::metadata(&self.path) {
             Ok(metadata) if metadata.is_dir() => {
                 return Err(Error::config("this is a directory, not a SQLite file"));
@@ -282,6 +289,10 @@ impl Session for FileSession {
             connection.execute_batch("ROLLBACK").ok();
         }
         result
+    }
+
+    fn autocommit(&mut self, work: Work<'_>) -> Result<()> {
+        SqliteTransaction::perform(&self.connection, Access::Write, explain, &|| Ok(()), work)
     }
 
     fn is_alive(&mut self) -> bool {

@@ -1,13 +1,43 @@
 //! The store as a system. Its commits are pipelined, and what is read from it is acknowledged.
 
+use std::sync::Arc;
+
 use pagewake::{Connection, Store};
 
 use super::Sqlite;
 use super::transaction::SqliteTransaction;
-use crate::driver::{Access, Dialect, Driver, Session, Work};
+use crate::driver::{Access, Dialect, Driver, Session, SystemSpec, Work};
 use crate::error::{Result, store_error as explain};
+use crate::job::spec::STORE;
 
-pub(crate) struct StoreDriver(pub Store);
+pub(crate) struct StoreDriver {
+    store: Store,
+    foreign_keys: bool,
+}
+
+impl StoreDriver {
+    /// Tables arrive one by one, and a delete that cascades would stray from the source.
+    pub fn for_copies(store: &Store, connections: u32) -> SystemSpec {
+        Self::system(store, connections, false)
+    }
+
+    /// A user's statements meet foreign keys, as on any other connection to the store.
+    pub fn for_statements(store: &Store, connections: u32) -> SystemSpec {
+        Self::system(store, connections, true)
+    }
+
+    fn system(store: &Store, connections: u32, foreign_keys: bool) -> SystemSpec {
+        let store = store.clone();
+        SystemSpec::new(
+            STORE,
+            Arc::new(Self {
+                store,
+                foreign_keys,
+            }),
+            connections,
+        )
+    }
+}
 
 impl Driver for StoreDriver {
     fn dialect(&self) -> &'static dyn Dialect {
@@ -19,19 +49,18 @@ impl Driver for StoreDriver {
     }
 
     fn connect(&self) -> Result<Box<dyn Session>> {
-        let connection = self.0.connect()?;
-        // Tables arrive one by one, and a delete that cascades would stray from the source.
+        let connection = self.store.connect()?;
         connection
-            .pragma_update(None, "foreign_keys", false)
+            .pragma_update(None, "foreign_keys", self.foreign_keys)
             .map_err(explain)?;
         Ok(Box::new(StoreSession {
-            store: self.0.clone(),
+            store: self.store.clone(),
             connection,
         }))
     }
 
     fn enforces_foreign_keys(&self) -> bool {
-        false
+        self.foreign_keys
     }
 }
 
@@ -53,6 +82,10 @@ impl Session for StoreSession {
         // Commits are acknowledged in order, so the barrier at the end of a run covers this one.
         drop(txn.start_commit()?);
         Ok(())
+    }
+
+    fn autocommit(&mut self, work: Work<'_>) -> Result<()> {
+        SqliteTransaction::perform(&self.connection, Access::Write, explain, &|| Ok(()), work)
     }
 
     fn is_alive(&mut self) -> bool {

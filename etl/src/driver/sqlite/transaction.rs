@@ -10,7 +10,7 @@ use super::write::{self, storable};
 use super::{Affinity, Sqlite, catalog, column};
 use crate::batch::{Batch, Emit};
 use crate::binder::Statement;
-use crate::driver::{Access, Dialect, Target, Transaction, Work};
+use crate::driver::{Access, Dialect, Outcome, Request, Target, Transaction, Work};
 use crate::error::{Error, Result};
 use crate::schema::{Column, Table, TableName};
 use crate::spool::Spool;
@@ -147,6 +147,21 @@ impl Transaction for SqliteTransaction<'_> {
             .prepare(statement)?
             .raw_execute()
             .map_err(self.explain)? as u64)
+    }
+
+    fn perform(&mut self, request: &Request, emit: Emit<'_>) -> Result<Outcome> {
+        let statement = &request.statement;
+        if self.prepare(statement)?.column_count() > 0 {
+            let columns = self.describe(statement)?;
+            self.query(statement, usize::MAX, emit)?;
+            return Ok(Outcome::Rows(columns));
+        }
+        // After DDL, SQLite still gives the count of the last statement that changed rows.
+        let before = self.connection.total_changes();
+        let changed = self.execute(statement)?;
+        Ok(Outcome::Changed(Some(
+            changed.min(self.connection.total_changes() - before),
+        )))
     }
 
     fn write(&mut self, target: &Target, batch: &Batch) -> Result<u64> {

@@ -1,0 +1,261 @@
+//! Runs a user's statement on PostgreSQL.
+//!
+//! The server infers each parameter's type from its place, so that text can go into any column.
+//! Where the place says nothing, as in `SELECT $1`, the parameter takes the type of its value.
+
+use std::pin::pin;
+
+use bytes::BytesMut;
+use futures::TryStreamExt;
+use tokio_postgres::error::SqlState;
+use tokio_postgres::types::{IsNull, Kind as TypeKind, ToSql, Type as PgType, to_sql_checked};
+
+use super::decode::{self, Reading};
+use super::encode::{self, Parameter};
+use super::transaction::{PostgresqlTransaction, Raw, converted, push_cell};
+use super::{Postgresql, explain};
+use crate::batch::{Batch, Emit};
+use crate::binder;
+use crate::driver::{Dialect, Outcome, Request, Slot};
+use crate::error::{Error, Result};
+use crate::schema::Type;
+use crate::value::{Kind, Value};
+
+pub(super) struct Prepared {
+    sql: String,
+    natural_types: Vec<PgType>,
+    statement: tokio_postgres::Statement,
+    readings: Vec<Reading>,
+    /// Whether the statement converts its own columns. If not, each value is sent back for that.
+    converts: bool,
+}
+
+impl ToSql for Raw<'_> {
+    fn to_sql(
+        &self,
+        _: &PgType,
+        out: &mut BytesMut,
+    ) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
+        out.extend_from_slice(self.0);
+        Ok(IsNull::No)
+    }
+
+    fn accepts(_: &PgType) -> bool {
+        true
+    }
+
+    to_sql_checked!();
+}
+
+fn natural_type((value, slot): (Value<'_>, &Slot)) -> PgType {
+    match value {
+        _ if slot.ty == Some(Type::Date) => PgType::DATE,
+        _ if slot.ty == Some(Type::Uuid) => PgType::UUID,
+        Value::Bool(_) => PgType::BOOL,
+        Value::Int(_) => PgType::INT8,
+        Value::Float(_) => PgType::FLOAT8,
+        Value::Bytes(Kind::Decimal, _) => PgType::NUMERIC,
+        Value::Bytes(Kind::Blob, _) => PgType::BYTEA,
+        Value::Bytes(Kind::Json, _) => PgType::JSON,
+        Value::Null | Value::Bytes(Kind::Text | Kind::Timestamp, _) => PgType::TEXT,
+    }
+}
+
+/// Prepares without spoiling the transaction if the server refuses.
+fn attempt(
+    tx: &PostgresqlTransaction<'_>,
+    sql: &str,
+    types: &[PgType],
+) -> Result<Result<tokio_postgres::Statement, tokio_postgres::Error>> {
+    let guard = |sql| {
+        if tx.begun {
+            tx.connection.run(sql)
+        } else {
+            Ok(())
+        }
+    };
+    guard("SAVEPOINT pagewake_prepare")?;
+    let prepared = tx
+        .connection
+        .runtime
+        .block_on(tx.connection.client.prepare_typed(sql, types));
+    guard("ROLLBACK TO pagewake_prepare; RELEASE pagewake_prepare")?;
+    Ok(prepared)
+}
+
+fn infer(
+    tx: &PostgresqlTransaction<'_>,
+    sql: &str,
+    natural: &[PgType],
+) -> Result<tokio_postgres::Statement> {
+    let mut types = vec![PgType::UNKNOWN; natural.len()];
+    let inferred = loop {
+        let error = match attempt(tx, sql, &types)? {
+            Ok(inferred) => break inferred,
+            Err(error) => error,
+        };
+        let named = error.as_db_error().and_then(|refusal| {
+            let digits = refusal
+                .message()
+                .split_once('$')?
+                .1
+                .split(|c: char| !c.is_ascii_digit());
+            digits
+                .take(1)
+                .find_map(|number| number.parse::<usize>().ok())
+        });
+        let unsettled = |i: usize| match error.code() {
+            Some(&SqlState::INDETERMINATE_DATATYPE) => named == Some(i + 1),
+            Some(&SqlState::AMBIGUOUS_FUNCTION) => natural[i] != PgType::TEXT,
+            _ => false,
+        };
+        let next: Vec<_> = (0..types.len())
+            .map(|i| if unsettled(i) { &natural[i] } else { &types[i] }.clone())
+            .collect();
+        if next == types {
+            return Err(explain(error));
+        }
+        types = next;
+    };
+    // Text is also what the server falls back on.
+    let pairs = inferred.params().iter().zip(natural);
+    let closer: Vec<_> = pairs
+        .map(|(found, natural)| {
+            if *found == PgType::TEXT {
+                natural
+            } else {
+                found
+            }
+            .clone()
+        })
+        .collect();
+    if closer == inferred.params() {
+        return Ok(inferred);
+    }
+    Ok(attempt(tx, sql, &closer)?.unwrap_or(inferred))
+}
+
+fn prepare(
+    tx: &PostgresqlTransaction<'_>,
+    sql: &str,
+    natural_types: Vec<PgType>,
+) -> Result<Prepared> {
+    let mut statement = infer(tx, sql, &natural_types)?;
+    let readings: Vec<_> = statement.columns().iter().map(decode::reading).collect();
+    let bare = binder::single_statement(sql, Postgresql.syntax()).unwrap_or(sql);
+    let mut converts = false;
+    // `CALL`, for one, cannot stand inside a query.
+    if let Some(outer) = converted(bare, &readings)
+        && let Ok(outer) = attempt(tx, &outer, statement.params())?
+    {
+        (statement, converts) = (outer, true);
+    }
+    Ok(Prepared {
+        sql: sql.to_owned(),
+        natural_types,
+        statement,
+        readings,
+        converts,
+    })
+}
+
+/// A value as the input function of its parameter's type reads it.
+fn spell(value: Value<'_>, of: &PgType) -> Result<Option<String>> {
+    let mut column = decode::reading_of("", of, -1).column;
+    if let TypeKind::Array(item) = of.kind() {
+        column.declared = format!("{}[]", item.name());
+    }
+    let text = (!value.is_null()).then(|| encode::input(value, &column).map(Into::into));
+    text.transpose().map_err(Error::failed)
+}
+
+pub(super) fn perform(
+    tx: &mut PostgresqlTransaction<'_>,
+    request: &Request,
+    emit: Emit<'_>,
+) -> Result<Outcome> {
+    let statement = &request.statement;
+    let values = || statement.values.iter().map(|value| value.borrow());
+    let natural_types: Vec<_> = values().zip(&request.slots).map(natural_type).collect();
+    let prepared = match tx.last.take() {
+        Some(last) if last.sql == statement.sql && last.natural_types == natural_types => last,
+        _ => prepare(tx, &statement.sql, natural_types)?,
+    };
+    let Prepared {
+        statement: prepared,
+        readings,
+        converts,
+        ..
+    } = &*tx.last.insert(prepared);
+    let texts = values()
+        .zip(prepared.params())
+        .map(|(value, of)| spell(value, of));
+    let texts = texts.collect::<Result<Vec<_>>>()?;
+    let parameters = texts
+        .iter()
+        .map(|text| Parameter(text.as_deref().map_or(Value::Null, Value::text)));
+    let (client, abandoned) = (&tx.connection.client, &mut tx.abandoned);
+    if readings.is_empty() {
+        let changed = tx
+            .connection
+            .wait(client.execute_raw(prepared, parameters))?;
+        return Ok(Outcome::Changed(Some(changed)));
+    }
+    let mut batch = Batch::new(readings.len());
+    tx.connection.runtime.block_on(async {
+        let mut rows = pin!(
+            client
+                .query_raw(prepared, parameters)
+                .await
+                .map_err(explain)?
+        );
+        let mut unconverted = Vec::new();
+        while let Some(row) = rows.try_next().await.map_err(explain)? {
+            if !converts && readings.iter().any(|reading| reading.conversion.is_some()) {
+                unconverted.push(row);
+                continue;
+            }
+            for (index, reading) in readings.iter().enumerate() {
+                push_cell(&mut batch, reading.decoder, &row, index)?;
+            }
+            if batch.is_full(usize::MAX) {
+                emit(batch.take()).inspect_err(|_| *abandoned = true)?;
+            }
+        }
+        for row in unconverted {
+            for (
+                index,
+                Reading {
+                    decoder,
+                    conversion,
+                    ..
+                },
+            ) in readings.iter().enumerate()
+            {
+                let Some(conversion) = conversion else {
+                    push_cell(&mut batch, *decoder, &row, index)?;
+                    continue;
+                };
+                let raw: Option<Raw<'_>> = row.try_get(index).map_err(explain)?;
+                let sql = format!("SELECT {}", conversion.replace("{}", "$1"));
+                let typed = [(
+                    &raw as &(dyn ToSql + Sync),
+                    row.columns()[index].type_().clone(),
+                )];
+                for converted in client.query_typed(&sql, &typed).await.map_err(explain)? {
+                    push_cell(&mut batch, *decoder, &converted, 0)?;
+                }
+            }
+        }
+        Ok::<_, Error>(())
+    })?;
+    if !batch.is_empty() {
+        emit(batch)?;
+    }
+    Ok(Outcome::Rows(
+        readings
+            .iter()
+            .map(|reading| reading.column.clone())
+            .collect(),
+    ))
+}

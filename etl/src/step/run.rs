@@ -1,0 +1,226 @@
+//! Runs a message's statements on a connection, and decides what a failure undoes.
+
+use super::program::{Bound, in_item};
+use super::{Program, Reply};
+use crate::batch::Emit;
+use crate::binder::Statement;
+use crate::driver::{Lease, Outcome, Request, Savepoint, System, Transaction};
+use crate::error::{Error, ErrorKind, Result};
+
+/// A result is one line of JSON, and so is held in memory.
+const MOST_RESULT_BYTES: usize = 256 << 20;
+
+/// Whether the statement itself was at fault, and not the connection or the store.
+fn is_refusal(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Failed | ErrorKind::Config)
+}
+
+/// Does `work` so that its refusal undoes only itself. The outer error spoils the whole transaction.
+fn undoable<T>(
+    tx: &mut dyn Transaction,
+    savepoint: Savepoint,
+    work: impl FnOnce(&mut dyn Transaction) -> Result<T>,
+) -> Result<Result<T>> {
+    tx.execute(&Statement::plain(savepoint.set))?;
+    let result = work(tx);
+    if let Err(error) = &result {
+        if !is_refusal(error) {
+            return Err(error.clone());
+        }
+        // If the savepoint is gone, the statement has rolled back everything, and is the cause.
+        tx.execute(&Statement::plain(savepoint.undo))
+            .map_err(|undo| {
+                if is_refusal(&undo) {
+                    error.clone()
+                } else {
+                    undo
+                }
+            })?;
+    }
+    savepoint
+        .release
+        .map(|sql| tx.execute(&Statement::plain(sql)))
+        .transpose()?;
+    Ok(result)
+}
+
+impl Program {
+    /// A connection that passes the test query: this one, or else a new one.
+    pub fn tested(&self, system: &System, mut lease: Lease) -> Result<Lease> {
+        let Some(sql) = &self.test_query else {
+            return Ok(lease);
+        };
+        let request = Request {
+            statement: Statement::plain(sql),
+            slots: Vec::new(),
+            labels: true,
+        };
+        let test = |lease: &mut Lease| lease.autocommit(|tx| tx.perform(&request, &mut |_| Ok(())));
+        if test(&mut lease).is_err() {
+            lease = system.renew(lease)?;
+            test(&mut lease).map_err(|error| error.within("connection_test_query"))?;
+        }
+        Ok(lease)
+    }
+
+    fn send(&self, tx: &mut dyn Transaction, request: &Request, emit: Emit<'_>) -> Result<Outcome> {
+        if self.procedure {
+            tx.call(request, emit)
+        } else {
+            tx.perform(request, emit)
+        }
+    }
+
+    fn send_quietly(&self, tx: &mut dyn Transaction, request: &Request) -> Result<()> {
+        self.send(tx, request, &mut |_| Ok(())).map(drop)
+    }
+
+    /// Runs a message in transactions of its own.
+    pub(super) fn run(&self, lease: &mut Lease, bound: &Bound) -> Result<Reply> {
+        if self.items.is_some() {
+            return self.run_batch(lease, bound);
+        }
+        let answer = |tx: &mut dyn Transaction| {
+            prelude(tx, bound)?;
+            let (mut batches, mut bytes) = (Vec::new(), 0);
+            let outcome = self.send(tx, &bound.requests[0], &mut |batch| {
+                bytes += batch.bytes();
+                batches.push(batch);
+                match bytes {
+                    ..=MOST_RESULT_BYTES => Ok(()),
+                    _ => Err(Error::failed(format!(
+                        "the rows are over the limit of {} MiB",
+                        MOST_RESULT_BYTES >> 20
+                    ))
+                    .hint("select fewer, or copy them with a pipe")),
+                }
+            })?;
+            Reply::of(self, outcome, &batches)
+        };
+        // A query should take no write lock, and `VACUUM` or a procedure that commits allows no transaction.
+        if bound.changes_rows || bound.pre_query.is_some() {
+            lease.write(answer)
+        } else {
+            lease.autocommit(answer)
+        }
+    }
+
+    fn run_batch(&self, lease: &mut Lease, bound: &Bound) -> Result<Reply> {
+        if self.rollback_on_error {
+            refuse_commits(bound)?;
+            let mut errors = Vec::new();
+            let committed = lease.write(|tx| {
+                errors = self.items_in(tx, bound)?;
+                errors.first().cloned().map_or(Ok(()), Err)
+            });
+            return match committed {
+                Ok(()) => Ok(Reply::batch(bound.requests.len(), errors)),
+                Err(error) if errors.is_empty() => Err(error),
+                Err(_) => Ok(Reply::batch(0, errors)),
+            };
+        }
+        let together = (self.dialect.savepoint().is_some() && !bound.commits)
+            .then(|| lease.write(|tx| self.items_in(tx, bound)));
+        let errors = match together {
+            Some(Ok(errors)) => errors,
+            Some(Err(error)) if !is_refusal(&error) => return Err(error),
+            // Some item has spoiled it for all, as one does that breaks a deferred constraint.
+            Some(Err(_)) | None => self.items_apart(lease, bound)?,
+        };
+        Ok(Reply::batch(bound.requests.len() - errors.len(), errors))
+    }
+
+    /// Runs the items in one transaction, and returns the errors of those that failed and were undone.
+    fn items_in(&self, tx: &mut dyn Transaction, bound: &Bound) -> Result<Vec<Error>> {
+        prelude(tx, bound)?;
+        let mut errors = Vec::new();
+        for (number, request) in bound.requests.iter().enumerate() {
+            let Some(savepoint) = self.dialect.savepoint() else {
+                match self.send_quietly(tx, request) {
+                    Ok(()) => continue,
+                    Err(error) if is_refusal(&error) => return Ok(vec![in_item(number, error)]),
+                    Err(error) => return Err(error),
+                }
+            };
+            let result = undoable(tx, savepoint, |tx| self.send_quietly(tx, request));
+            errors.extend(
+                result
+                    .map_err(|error| in_item(number, error))?
+                    .err()
+                    .map(|error| in_item(number, error)),
+            );
+        }
+        Ok(errors)
+    }
+
+    fn items_apart(&self, lease: &mut Lease, bound: &Bound) -> Result<Vec<Error>> {
+        lease.write(|tx| prelude(tx, bound))?;
+        let mut errors = Vec::new();
+        for (number, request) in bound.requests.iter().enumerate() {
+            match lease.autocommit(|tx| self.send_quietly(tx, request)) {
+                Err(error) if error.is_fatal() => return Err(error),
+                result => errors.extend(result.err().map(|error| in_item(number, error))),
+            }
+        }
+        Ok(errors)
+    }
+
+    /// Runs a pipe's row in its cursor's transaction. The inner error is one that the pipe goes on after.
+    pub fn run_row(&self, tx: &mut dyn Transaction, bound: &Bound) -> Result<Result<()>> {
+        refuse_commits(bound)?;
+        let whole = |tx: &mut dyn Transaction| {
+            prelude(tx, bound)?;
+            bound
+                .requests
+                .iter()
+                .enumerate()
+                .try_for_each(|(number, request)| {
+                    let sent = self.send_quietly(tx, request);
+                    sent.map_err(|error| {
+                        if self.items.is_some() {
+                            in_item(number, error)
+                        } else {
+                            error
+                        }
+                    })
+                })
+        };
+        match self.dialect.savepoint().filter(|_| !self.fail_on_error) {
+            None => whole(tx).map(Ok),
+            Some(savepoint) if self.items.is_none() || self.rollback_on_error => {
+                undoable(tx, savepoint, whole)
+            }
+            Some(savepoint) => {
+                if let failed @ Err(_) = undoable(tx, savepoint, |tx| prelude(tx, bound))? {
+                    return Ok(failed);
+                }
+                let mut errors = Vec::new();
+                for (number, request) in bound.requests.iter().enumerate() {
+                    let result = undoable(tx, savepoint, |tx| self.send_quietly(tx, request))?;
+                    errors.extend(result.err().map(|error| in_item(number, error)));
+                }
+                Ok(Error::all(errors).map_or(Ok(()), Err))
+            }
+        }
+    }
+}
+
+fn prelude(tx: &mut dyn Transaction, bound: &Bound) -> Result<()> {
+    let performed = bound
+        .pre_query
+        .as_ref()
+        .map(|request| tx.perform(request, &mut |_| Ok(())));
+    performed
+        .transpose()
+        .map(drop)
+        .map_err(|error| error.within("pre_query"))
+}
+
+fn refuse_commits(bound: &Bound) -> Result<()> {
+    if bound.commits {
+        return Err(Error::config(
+            "this database commits at every change of schema, so that could not be rolled back",
+        ));
+    }
+    Ok(())
+}
