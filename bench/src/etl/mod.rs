@@ -1,4 +1,145 @@
-use crate::Group;
+//! `pagewake sync`, as a whole process with default settings, beside other ways to move the same rows.
 
-pub const GROUPS: &[Group] = &[];
-pub const LONG: &[Group] = &[];
+use std::ffi::OsStr;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use pagewake::rusqlite::Connection;
+use pagewake_tests::databases::{Database, Engine};
+
+use crate::Group;
+use crate::harness::{Bench, pagewake, peak_megabytes, run, scratch, seconds};
+use crate::store::workload::{expect_rows, plain};
+
+pub const GROUPS: &[Group] = &[("pg-sync", from_postgresql), ("sqlite-sync", from_sqlite)];
+pub const LONG: &[Group] = &[("sync-memory", memory)];
+
+const ROWS: u64 = 1_000_000;
+/// Names a Python that has dlt.
+const DLT_PYTHON: &str = "DLT_PYTHON";
+
+const SQLITE_TABLE: &str = "CREATE TABLE events (id INTEGER PRIMARY KEY, quantity INT, price NUMERIC, at TIMESTAMP, paid BOOLEAN, note TEXT)";
+
+fn postgresql(rows: u64) -> Database {
+    let database = Database::new(Engine::Postgresql);
+    database.run(&format!(
+        "CREATE TABLE events (id bigint, quantity int, price numeric(12, 2), at timestamp, paid boolean, note text);
+         INSERT INTO events SELECT n, n % 1000, n % 100000 / 100.0, '2024-01-01'::timestamp + n * interval '1 second',
+                                   n % 2 = 0, md5(n::text) || '-' || md5((-n)::text) FROM {};
+         ALTER TABLE events ADD PRIMARY KEY (id);
+         VACUUM (FREEZE, ANALYZE) events;
+         CHECKPOINT",
+        database.series(rows)
+    ));
+    database
+}
+
+fn sync(source: impl AsRef<OsStr>, directory: &Path) -> Result<Command> {
+    let mut command = pagewake()?;
+    command.arg("sync").arg(source).arg(directory.join("store"));
+    Ok(command)
+}
+
+/// Until the process has ended, with every commit acknowledged and the store closed.
+fn sync_seconds(source: impl AsRef<OsStr>, rows: u64) -> Result<f64> {
+    let directory = scratch()?;
+    let taken = seconds(|| run(&mut sync(source, directory.path())?).map(drop))?;
+    let count = run(pagewake()?
+        .arg("sql")
+        .arg(directory.path().join("store"))
+        .arg("SELECT count(*) FROM events"))?;
+    ensure!(
+        count.trim() == rows.to_string(),
+        "the store has {count} rows"
+    );
+    Ok(taken)
+}
+
+fn from_postgresql(bench: &mut Bench) -> Result<()> {
+    let rows = bench.scaled(ROWS);
+    let database = postgresql(rows);
+    let copy = || {
+        run(database
+            .shell()
+            .args(["-o/dev/null", "-cCOPY events TO STDOUT (FORMAT binary)"]))
+        .map(drop)
+    };
+    let [copied, ours] =
+        bench.medians(|| Ok([seconds(copy)?, sync_seconds(database.url(), rows)?]))?;
+    bench.report(
+        "pg_sync_vs_copy",
+        ours / copied,
+        format_args!("Pagewake {ours:.2} s, binary COPY {copied:.2} s; lower is better"),
+    );
+
+    let Some(python) = std::env::var_os(DLT_PYTHON) else {
+        println!("pg_sync_vs_dlt was not run: {DLT_PYTHON} is not set");
+        return Ok(());
+    };
+    let directory = scratch()?;
+    let mut dlt = Command::new(python);
+    dlt.args(["-c", include_str!("load_with_dlt.py")])
+        .current_dir(directory.path())
+        .env("SOURCE_URL", database.url())
+        .env("DLT_DATA_DIR", directory.path())
+        .env("RUNTIME__DLTHUB_TELEMETRY", "false");
+    let theirs = seconds(|| run(&mut dlt).map(drop))?;
+    let loaded = Connection::open(directory.path().join("copy.db"))?;
+    expect_rows(&loaded, rows)?;
+    bench.report(
+        "pg_sync_vs_dlt",
+        theirs / ours,
+        format_args!("Pagewake {ours:.2} s, dlt into SQLite {theirs:.2} s (one round)"),
+    );
+    Ok(())
+}
+
+fn from_sqlite(bench: &mut Bench) -> Result<()> {
+    let (rows, directory) = (bench.scaled(ROWS), scratch()?);
+    let source = directory.path().join("source.db");
+    Connection::open(&source)?.execute_batch(&format!(
+        "{SQLITE_TABLE};
+         INSERT INTO events WITH RECURSIVE s (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s WHERE n < {rows})
+         SELECT n, n % 1000, n % 100000 / 100.0, datetime(1704067200 + n, 'unixepoch'), n % 2, hex(randomblob(32)) || '.' FROM s"
+    ))?;
+    let theirs = || {
+        let directory = scratch()?;
+        let taken = seconds(|| {
+            let connection = plain(directory.path())?;
+            connection.execute("ATTACH ? AS source", [source.to_string_lossy()])?;
+            Ok(connection.execute_batch(&format!(
+                "{SQLITE_TABLE}; INSERT INTO events SELECT * FROM source.events"
+            ))?)
+        })?;
+        expect_rows(&plain(directory.path())?, rows).map(|()| taken)
+    };
+    let [sqlite, ours] = bench.medians(|| Ok([theirs()?, sync_seconds(&source, rows)?]))?;
+    bench.compare(
+        "sqlite_sync",
+        rows as f64 / ours,
+        "INSERT … SELECT",
+        rows as f64 / sqlite,
+    );
+    Ok(())
+}
+
+fn memory(bench: &mut Bench) -> Result<()> {
+    let peak = |rows| {
+        let (database, directory) = (postgresql(rows), scratch()?);
+        let megabytes = peak_megabytes(&mut sync(database.url(), directory.path())?);
+        database.run("DROP TABLE events");
+        megabytes
+    };
+    let rows = bench.scaled(ROWS);
+    let (small, large) = (peak(rows)?, peak(10 * rows)?);
+    bench.report(
+        "pg_sync_memory",
+        large / small,
+        format_args!(
+            "{large:.0} MB at peak for {} rows, {small:.0} MB for {rows}",
+            10 * rows
+        ),
+    );
+    Ok(())
+}

@@ -146,7 +146,7 @@ pub(crate) trait Driver: Send + Sync {
 
     /// Whether a failed [`Session::transact`] undoes what it had done.
     fn has_transactions(&self) -> bool {
-        true
+        self.dialect().why_no_sink().is_none()
     }
 
     /// Whether parents have to be written before the rows that refer to them.
@@ -249,6 +249,11 @@ pub(crate) trait Transaction {
         }
         self.query(&request.statement, usize::MAX, emit)?;
         Ok(Outcome::Rows(columns))
+    }
+
+    /// Finds a user's statement's unknown tables and columns without running it, if the database can.
+    fn validate(&mut self, _statement: &Statement) -> Result<()> {
+        Ok(())
     }
 
     /// Calls a procedure, and emits the values of its output parameters as one row.

@@ -15,6 +15,11 @@ use crate::sink::{self, Shape};
 
 /// Whether `reader` may read something that `writer` writes.
 fn feeds(writer: &Pipe, reader: &Pipe) -> bool {
+    if let (SinkKind::Table(_), SinkKind::Statement(_)) = (&writer.sink.kind, &reader.sink.kind)
+        && writer.sink.system == reader.sink.system
+    {
+        return true;
+    }
     if std::ptr::eq(writer, reader) || writer.sink.system != reader.system {
         return false;
     }
@@ -189,6 +194,13 @@ fn check_pipe(context: &Context<'_>, pipe: &Pipe, fed: bool) -> Result<Vec<Strin
         }
         let sink = sink::open(&pipe.sink.kind, name, shape, false, &[]);
         let checked = match &mut target {
+            // A read-only transaction would not even prepare a change.
+            Some(target) if matches!(pipe.sink.kind, SinkKind::Statement(_)) => {
+                match target.autocommit(|tx| sink.check(dialect, Some(tx))) {
+                    Err(error) if fed && error.is_missing_table() => Ok(()),
+                    checked => checked,
+                }
+            }
             Some(target) => target.read(|tx| sink.check(dialect, Some(tx))),
             None => sink.check(dialect, None),
         };

@@ -18,6 +18,7 @@ mod sqlite_objects;
 pub(crate) mod state;
 mod stream;
 mod tap;
+mod updated;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -2,8 +2,9 @@
 
 use super::cursor::Cursor;
 use super::recent::{Expected, Recent};
-use super::relation::{Query, Relation, Updated};
+use super::relation::{Query, Relation};
 use super::state::{Pass, Range, Run, Since, State};
+use super::updated::Updated;
 use crate::batch::Batch;
 use crate::driver::{Lease, Transaction};
 use crate::error::{Error, Result};

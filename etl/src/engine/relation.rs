@@ -2,15 +2,16 @@
 
 use super::cursor::digest;
 use super::state::Range;
+use super::updated::Updated;
 use crate::batch::Batch;
 use crate::binder::{self, Statement, Token};
 use crate::driver::{Dialect, Transaction, list};
 use crate::error::{Error, Result};
+use crate::job::Located;
 use crate::job::spec::{ReadSpec, SinceSpec};
-use crate::job::{Literal, Located};
 use crate::schema::{self, Column, OrderTerm, Table, TableName, Type};
 use crate::sink::Shape;
-use crate::value::{Kind, OwnedValue};
+use crate::value::OwnedValue;
 
 pub(super) struct Relation {
     pub spec: ReadSpec,
@@ -23,14 +24,6 @@ pub(super) struct Relation {
     pub from: String,
     /// The user's query, where it can be run as it was written.
     query: Option<String>,
-}
-
-/// The column that a relation is followed by.
-pub(super) struct Updated {
-    pub spec: SinceSpec,
-    pub place: usize,
-    /// The user's incremental query, and where each column of a batch is in its rows.
-    query: Option<(String, Vec<usize>)>,
 }
 
 /// A query to stream.
@@ -431,82 +424,4 @@ fn order_by(dialect: &dyn Dialect, terms: &[OrderTerm]) -> String {
             .iter()
             .map(|term| dialect.collated(&format!("q.{}", dialect.quote(&term.column)), term)),
     )
-}
-
-impl Updated {
-    fn resolve(
-        tx: &mut dyn Transaction,
-        spec: SinceSpec,
-        place: usize,
-        shape: &Shape,
-    ) -> Result<Self> {
-        let column = &shape.columns[place];
-        // SQLite keeps dates in text columns, so there only the values can tell.
-        let countable = matches!(
-            column.ty,
-            Type::Int | Type::Float | Type::Decimal(_) | Type::Date | Type::Timestamp { .. }
-        );
-        if spec.lookback > 0.0 && !countable && shape.dialect != "sqlite" {
-            let error = format!(
-                "\"lookback\" needs a number, date or timestamp, and {:?} is {}",
-                column.name, column.declared
-            );
-            return Err(Error::config(error).within(&spec.column.place));
-        }
-        let Some(query) = &spec.query else {
-            return Ok(Self {
-                spec,
-                place,
-                query: None,
-            });
-        };
-        if !binder::mentions(&query.value, tx.dialect().syntax(), "since") {
-            return Err(Error::config("\"updated_query\" does not use :since")
-                .hint(format!(
-                    "add a condition such as: WHERE {} >= :since",
-                    column.name
-                ))
-                .within(&query.place));
-        }
-        let (sql, columns) = describe(tx, query, &[("since", OwnedValue::Null)])?;
-        let places = shape
-            .columns
-            .iter()
-            .map(|column| schema::require(&columns, &column.name, "\"updated_query\""));
-        let places = places
-            .collect::<Result<_>>()
-            .map_err(|error| error.within(&query.place))?;
-        Ok(Self {
-            query: Some((sql, places)),
-            spec,
-            place,
-        })
-    }
-
-    /// Whether the order of its rows is the user's word alone.
-    pub fn is_users_query(&self) -> bool {
-        self.query.is_some()
-    }
-
-    /// Whether one incremental read may leave rows for the next.
-    pub fn is_paged(&self, dialect: &dyn Dialect) -> bool {
-        let limits = |text: &str| {
-            ["limit", "fetch", "top"]
-                .iter()
-                .any(|word| text.eq_ignore_ascii_case(word))
-        };
-        self.query.as_ref().is_some_and(|(sql, _)| {
-            binder::tokens(sql, dialect.syntax()).any(|(_, text)| limits(text))
-        })
-    }
-
-    /// `initial_since_value`, as the column's kind of value.
-    pub fn initial(&self, shape: &Shape) -> Option<OwnedValue> {
-        let Literal { text, quoted } = self.spec.initial.as_ref()?;
-        Some(match shape.columns[self.place].ty {
-            Type::Text => OwnedValue::text(text),
-            Type::Any if *quoted => OwnedValue::text(text),
-            _ => OwnedValue::number(text).unwrap_or_else(|| OwnedValue::new(Kind::Timestamp, text)),
-        })
-    }
 }

@@ -254,7 +254,7 @@ impl<'a> Reader<'a> {
             let Content::Scalar { text: key, quoted } = content else {
                 return Err(self
                     .error(line, "a key has to be a name")
-                    .hint("inside { } or [ ], quote a value that has ${…} in it"));
+                    .hint("inside { } or [ ], quote a value that has ${…} in it; quote any that starts with {{"));
             };
             let (event, span) = self.next()?;
             let content = self.node(event, span, depth)?.content;

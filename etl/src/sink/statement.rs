@@ -15,12 +15,13 @@ pub(super) struct StatementSink<'a> {
 }
 
 impl Sink for StatementSink<'_> {
-    fn check(&self, _: &dyn Dialect, _: Option<&mut dyn Transaction>) -> Result<()> {
-        self.program.check_columns(self.shape)
+    fn check(&self, _: &dyn Dialect, tx: Option<&mut dyn Transaction>) -> Result<()> {
+        self.program.check_columns(self.shape)?;
+        tx.map_or(Ok(()), |tx| self.program.validate(tx))
     }
 
-    fn prepare(&mut self, _: &mut dyn Transaction, _: &mut Cursor) -> Result<()> {
-        self.program.check_columns(self.shape)
+    fn prepare(&mut self, tx: &mut dyn Transaction, _: &mut Cursor) -> Result<()> {
+        self.check(tx.dialect(), Some(tx))
     }
 
     /// Nothing is known of the statement, so no row may reach it twice.
@@ -42,6 +43,8 @@ impl Sink for StatementSink<'_> {
             };
             match result.map_err(|error| error.at_row(row))? {
                 Ok(()) => counts.written += 1,
+                // It would fail for every row, and the cursor would pass them all.
+                Err(error) if error.is_missing_table() => return Err(error.at_row(row)),
                 Err(error) => {
                     counts.skipped += 1;
                     tracing::warn!(

@@ -1,11 +1,12 @@
 //! Runs a message's statements on a connection, and decides what a failure undoes.
 
 use super::program::{Bound, in_item};
-use super::{Program, Reply};
+use super::{Program, Reply, Sql};
 use crate::batch::Emit;
 use crate::binder::Statement;
 use crate::driver::{Lease, Outcome, Request, Savepoint, System, Transaction};
 use crate::error::{Error, ErrorKind, Result};
+use crate::value::OwnedValue;
 
 /// A result is one line of JSON, and so is held in memory.
 const MOST_RESULT_BYTES: usize = 256 << 20;
@@ -61,6 +62,19 @@ impl Program {
             test(&mut lease).map_err(|error| error.within("connection_test_query"))?;
         }
         Ok(lease)
+    }
+
+    /// Has the database look over a sink's statement, which might otherwise fail for every row.
+    pub fn validate(&self, tx: &mut dyn Transaction) -> Result<()> {
+        match &self.sql {
+            // A `pre_query` may create what the statement needs.
+            Sql::Fixed(template) if self.pre_query.is_none() => {
+                let nulls = vec![OwnedValue::Null; template.placeholders.len()];
+                tx.validate(&template.bind(self.dialect, nulls))
+                    .map_err(Error::blame_job)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn send(&self, tx: &mut dyn Transaction, request: &Request, emit: Emit<'_>) -> Result<Outcome> {

@@ -201,6 +201,10 @@ impl Transaction for MysqlTransaction<'_> {
         Ok(self.connection.affected_rows())
     }
 
+    fn validate(&mut self, statement: &Statement) -> Result<()> {
+        self.describe(statement).map(drop)
+    }
+
     fn perform(&mut self, request: &Request, emit: Emit<'_>) -> Result<Outcome> {
         let first = |result, batch| if result == 0 { emit(batch) } else { Ok(()) };
         let (results, changed) = self.each_result(request, first)?;

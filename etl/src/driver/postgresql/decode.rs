@@ -7,7 +7,7 @@ use tokio_postgres::types::{Kind as TypeKind, Type as PgType};
 use crate::batch::Batch;
 use crate::schema::{Column, Type};
 use crate::time;
-use crate::value::{Kind, Value, hex};
+use crate::value::{Kind, Value};
 
 #[derive(Clone, Copy)]
 pub(super) enum Decoder {
@@ -138,10 +138,16 @@ impl Decoder {
                 }),
             },
             Self::Uuid => {
-                let groups = [0..4, 4..6, 6..8, 8..10, 10..16].map(|group| raw.get(group).map(hex));
-                batch.push(Value::text(
-                    &groups.into_iter().collect::<Option<Vec<_>>>()?.join("-"),
-                ));
+                let bytes: &[u8; 16] = raw.try_into().ok()?;
+                batch.push_with(Kind::Text, |out| {
+                    for (index, byte) in bytes.iter().enumerate() {
+                        out.extend(matches!(index, 4 | 6 | 8 | 10).then_some(b'-'));
+                        out.extend(
+                            [byte >> 4, byte & 15]
+                                .map(|nibble| b"0123456789abcdef"[usize::from(nibble)]),
+                        );
+                    }
+                });
             }
             Self::Jsonb => batch.push(Value::Bytes(Kind::Json, raw.strip_prefix(&[1])?)),
             Self::Bytes(kind) => batch.push(Value::Bytes(kind, raw)),

@@ -123,6 +123,10 @@ pub(super) fn copy_rows(target: &Target, batch: &Batch) -> Result<Vec<u8>> {
                 out.extend_from_slice(b"\\N");
                 continue;
             }
+            if let Value::Int(n) = value {
+                out.extend_from_slice(itoa::Buffer::new().format(n).as_bytes());
+                continue;
+            }
             for byte in input(value, column)
                 .map_err(|problem| Error::value(row, &column.name, problem))?
                 .bytes()

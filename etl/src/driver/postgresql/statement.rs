@@ -83,6 +83,22 @@ fn attempt(
     Ok(prepared)
 }
 
+/// Refuses only what no values could mend.
+pub(super) fn validate(tx: &PostgresqlTransaction<'_>, sql: &str) -> Result<()> {
+    let hopeless = [
+        SqlState::SYNTAX_ERROR,
+        SqlState::UNDEFINED_TABLE,
+        SqlState::UNDEFINED_COLUMN,
+        SqlState::INVALID_SCHEMA_NAME,
+    ];
+    match attempt(tx, sql, &[])? {
+        Err(error) if error.code().is_none_or(|code| hopeless.contains(code)) => {
+            Err(explain(error))
+        }
+        _ => Ok(()),
+    }
+}
+
 fn infer(
     tx: &PostgresqlTransaction<'_>,
     sql: &str,

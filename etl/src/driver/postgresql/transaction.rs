@@ -235,6 +235,10 @@ impl Transaction for PostgresqlTransaction<'_> {
         )
     }
 
+    fn validate(&mut self, statement: &Statement) -> Result<()> {
+        statement::validate(self, &statement.sql)
+    }
+
     fn perform(&mut self, request: &Request, emit: Emit<'_>) -> Result<Outcome> {
         statement::perform(self, request, emit)
     }

@@ -149,6 +149,10 @@ impl Transaction for SqliteTransaction<'_> {
             .map_err(self.explain)? as u64)
     }
 
+    fn validate(&mut self, statement: &Statement) -> Result<()> {
+        self.describe(statement).map(drop)
+    }
+
     fn perform(&mut self, request: &Request, emit: Emit<'_>) -> Result<Outcome> {
         let statement = &request.statement;
         if self.prepare(statement)?.column_count() > 0 {

@@ -85,8 +85,8 @@ fn a_fault_anywhere_is_placed_and_nothing_is_written() {
         ),
         (
             table.to_owned(),
-            "type: statement, sql: x",
-            "has no statement step",
+            "type: statement, sql: 'SELECT {{ message.nam }}'",
+            "has no column \"nam\"\n  did you mean \"name\"?",
         ),
     ] {
         let good = format!("{{ name: good, source: {{ {table} }}, sink: {{ table: good }} }}");

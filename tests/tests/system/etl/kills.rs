@@ -23,7 +23,7 @@ fn tables(series: &str) -> String {
 const CHANGES: &str = "DELETE FROM keyed WHERE id % 7 = 0; UPDATE keyed SET v = 'new', at = 41 + id % 9 WHERE id % 3 = 0";
 
 /// Kills the job again and again, and then lets it end. Returns how many kills found it running.
-fn disturb(
+pub(super) fn disturb(
     site: &Site,
     random: &mut fastrand::Rng,
     arguments: &[&str],

@@ -8,6 +8,8 @@ mod receiver;
 mod service;
 mod sinks;
 mod sql_source;
+mod statement_sinks;
+mod steps;
 mod sync;
 mod types;
 

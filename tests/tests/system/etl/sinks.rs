@@ -182,6 +182,7 @@ fn sqlite_connection_keys_take_effect() {
         ("mode: [OPEN_READWRITE]", "No such file"),
         ("pageSize: 1000", "power of two"),
         ("journalMode: fast", "has to be one of"),
+        #[cfg(not(feature = "sqlcipher"))]
         ("key: secret", "cargo feature `sqlcipher`"),
     ] {
         site.with_file(keys, FROM_STORE, "system: file");
@@ -237,4 +238,37 @@ fn a_locked_file_is_waited_for_as_the_job_says() {
     assert!(start.elapsed().as_millis() >= 400);
     drop(holder);
     site.run();
+}
+
+#[test]
+fn sqlcipher_encrypts_a_sink_and_opens_a_source() {
+    if !cfg!(feature = "sqlcipher") {
+        return pagewake_tests::compare::report_not_run(
+            "it needs --features pagewake-tests/sqlcipher",
+        );
+    }
+    let site = Site::new(Engine::Sqlite, "SELECT 1");
+    site.store(
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, v); INSERT INTO t VALUES (1, 'in the clear')",
+    );
+    let job = |key: &str, pipe: &str| {
+        let text = format!(
+            "store: s\nsystems: {{ safe: {{ path: safe.db, key: \"{key}\" }} }}\npipes: [{{ {pipe} }}]"
+        );
+        std::fs::write(site.sandbox.path("job.yaml"), text).unwrap();
+    };
+    job(
+        "it's secret",
+        "name: out, source: { type: tap, system: store }, sink: { system: safe }",
+    );
+    assert_eq!(site.run(), "1 rows read, 1 written");
+    let bytes = std::fs::read(site.sandbox.path("safe.db")).unwrap();
+    let bytes = String::from_utf8_lossy(&bytes);
+    assert!(!bytes.contains("SQLite format") && !bytes.contains("in the clear"));
+    let back = "name: in, source: { type: tap, system: safe }, sink: { table: back }";
+    job("another", back);
+    site.fails(2, "needs the right \"key\"");
+    job("it's secret", back);
+    site.run();
+    assert_eq!(site.store("SELECT * FROM back"), "1|in the clear");
 }

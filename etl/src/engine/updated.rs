@@ -1,0 +1,97 @@
+//! A relation's `updated_column`, and the user's query that reads from a value of it.
+
+use super::relation::describe;
+use crate::binder;
+use crate::driver::{Dialect, Transaction};
+use crate::error::{Error, Result};
+use crate::job::Literal;
+use crate::job::spec::SinceSpec;
+use crate::schema::{self, Type};
+use crate::sink::Shape;
+use crate::value::{Kind, OwnedValue};
+
+/// The column that a relation is followed by.
+pub(super) struct Updated {
+    pub spec: SinceSpec,
+    pub place: usize,
+    /// The user's incremental query, and where each column of a batch is in its rows.
+    pub query: Option<(String, Vec<usize>)>,
+}
+
+impl Updated {
+    pub fn resolve(
+        tx: &mut dyn Transaction,
+        spec: SinceSpec,
+        place: usize,
+        shape: &Shape,
+    ) -> Result<Self> {
+        let column = &shape.columns[place];
+        // SQLite keeps dates in text columns, so there only the values can tell.
+        let countable = matches!(
+            column.ty,
+            Type::Int | Type::Float | Type::Decimal(_) | Type::Date | Type::Timestamp { .. }
+        );
+        if spec.lookback > 0.0 && !countable && shape.dialect != "sqlite" {
+            let error = format!(
+                "\"lookback\" needs a number, date or timestamp, and {:?} is {}",
+                column.name, column.declared
+            );
+            return Err(Error::config(error).within(&spec.column.place));
+        }
+        let Some(query) = &spec.query else {
+            return Ok(Self {
+                spec,
+                place,
+                query: None,
+            });
+        };
+        if !binder::mentions(&query.value, tx.dialect().syntax(), "since") {
+            return Err(Error::config("\"updated_query\" does not use :since")
+                .hint(format!(
+                    "add a condition such as: WHERE {} >= :since",
+                    column.name
+                ))
+                .within(&query.place));
+        }
+        let (sql, columns) = describe(tx, query, &[("since", OwnedValue::Null)])?;
+        let places = shape
+            .columns
+            .iter()
+            .map(|column| schema::require(&columns, &column.name, "\"updated_query\""));
+        let places = places
+            .collect::<Result<_>>()
+            .map_err(|error| error.within(&query.place))?;
+        Ok(Self {
+            query: Some((sql, places)),
+            spec,
+            place,
+        })
+    }
+
+    /// Whether the order of its rows is the user's word alone.
+    pub fn is_users_query(&self) -> bool {
+        self.query.is_some()
+    }
+
+    /// Whether one incremental read may leave rows for the next.
+    pub fn is_paged(&self, dialect: &dyn Dialect) -> bool {
+        let limits = |text: &str| {
+            ["limit", "fetch", "top"]
+                .iter()
+                .any(|word| text.eq_ignore_ascii_case(word))
+        };
+        self.query.as_ref().is_some_and(|(sql, _)| {
+            binder::tokens(sql, dialect.syntax()).any(|(_, text)| limits(text))
+        })
+    }
+
+    /// `initial_since_value`, as the column's kind of value.
+    pub fn initial(&self, shape: &Shape) -> Option<OwnedValue> {
+        let Literal { text, quoted } = self.spec.initial.as_ref()?;
+        Some(match shape.columns[self.place].ty {
+            Type::Text => OwnedValue::text(text),
+            Type::Any if *quoted => OwnedValue::text(text),
+            _ => OwnedValue::number(text).unwrap_or_else(|| OwnedValue::new(Kind::Timestamp, text)),
+        })
+    }
+}

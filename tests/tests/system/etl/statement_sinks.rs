@@ -1,0 +1,93 @@
+//! A statement step as a pipe's sink.
+
+use pagewake_tests::databases::Engine;
+
+use super::kills::disturb;
+use super::{RUN, Site, on_each_engine};
+
+const COUNT: &str =
+    "type: statement, sql: 'UPDATE totals SET n = n + 1, sum = sum + {{ message.id }}'";
+const TOTALS: &str = "CREATE TABLE totals (n BIGINT, sum BIGINT); INSERT INTO totals VALUES (0, 0)";
+const FROM_STORE: &str = "type: sql, system: store, table: t, fetch_size: 5";
+
+on_each_engine!(
+    each_row_runs_once_through_kills,
+    a_failing_row_is_skipped_or_stops_the_pipe
+);
+
+fn each_row_runs_once_through_kills(engine: Engine) {
+    let site = Site::new(engine, TOTALS);
+    site.db.run(&format!(
+        "CREATE TABLE t (id BIGINT PRIMARY KEY); INSERT INTO t SELECT n FROM {}",
+        site.db.series(500)
+    ));
+    site.sandbox.ok(&["sync", &site.db.url(), "s"]);
+    site.store(TOTALS);
+    let mut random = fastrand::Rng::with_seed(70 + engine as u64);
+
+    site.pipe("type: sql, system: db, table: t, fetch_size: 5", COUNT);
+    assert!(disturb(&site, &mut random, RUN, || ()) > 0);
+    assert_eq!(site.store("SELECT * FROM totals"), "500|125250");
+
+    site.pipe(
+        FROM_STORE,
+        &format!("{COUNT}, database_url: '{}', pool_size: 1", site.db.url()),
+    );
+    assert!(disturb(&site, &mut random, RUN, || ()) > 0);
+    assert_eq!(site.db.run("SELECT * FROM totals"), "500|125250");
+    site.store("INSERT INTO t VALUES (1000)");
+    assert_eq!(site.run(), "1 rows read, 1 written");
+}
+
+fn a_failing_row_is_skipped_or_stops_the_pipe(engine: Engine) {
+    let site = Site::new(
+        engine,
+        "CREATE TABLE tags (id INT, tag VARCHAR(9) NOT NULL)",
+    );
+    site.store(r#"CREATE TABLE t (id INTEGER PRIMARY KEY, tags); INSERT INTO t VALUES (1, '["a"]'), (2, '["b", null]'), (3, 'none')"#);
+    let sink = |table: &str, keys: &str| {
+        let sql = "VALUES ({{ message.id }}, {{ item }})', batch: true, batch_items: '{{ message.tags }}'";
+        site.pipe(
+            FROM_STORE,
+            &format!("type: statement, system: db, sql: 'INSERT INTO {table} {sql}, {keys}"),
+        );
+    };
+    let tags = || {
+        site.db
+            .run("SELECT * FROM tags ORDER BY 1; DELETE FROM tags")
+    };
+    sink("tagz", "");
+    site.fails(2, "tagz");
+    sink("tags", "workers: 2");
+    site.fails(2, "\"workers\" is 1");
+    sink("tags", "fail_on_error: true");
+    site.fails(1, "row with id = 2: item 1");
+    assert_eq!(tags(), "");
+    sink("tags", "rollback_on_error: true");
+    assert_eq!(site.run(), "3 rows read, 1 written, 2 skipped");
+    assert_eq!(tags(), "1|a");
+    sink("tags", "");
+    assert_eq!(site.run(), "0 rows read, 0 written");
+    site.run_full();
+    assert_eq!(tags(), "1|a\n2|b");
+}
+
+#[test]
+fn a_statement_waits_for_the_pipe_that_makes_its_table() {
+    let site = Site::new(
+        Engine::Sqlite,
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, v, b); INSERT INTO t VALUES (1, NULL, x'00ff')",
+    );
+    site.job(
+        "pipes:
+  - name: note
+    source: { type: sql, system: db, table: t }
+    sink: { type: statement, sql: 'UPDATE t SET v = {{ message.$ }}, b = hex({{ message.b }})' }
+  - { name: copy, source: { type: tap, system: db } }",
+    );
+    site.run();
+    assert_eq!(
+        site.store("SELECT * FROM t"),
+        r#"1|{"id":1,"b":"AP8="}|00FF"#
+    );
+}
