@@ -1,6 +1,7 @@
 //! The `pagewake` command. It is a library only so that tests and benchmarks can embed it.
 
 mod completions;
+mod crashtest;
 mod diagnostics;
 mod exit;
 mod health;
@@ -65,6 +66,8 @@ enum Command {
     Verify(maintain::Verify),
     /// Delete one database of a store and free its space
     Remove(maintain::Remove),
+    /// Crash a SQL script at each position of its log, and check every recovery
+    Crashtest(crashtest::Crashtest),
     /// Print a completion script for a shell
     Completions(completions::Completions),
 }
@@ -92,6 +95,7 @@ fn perform(command: Command) -> anyhow::Result<()> {
         Command::Restore(command) => command.run(),
         Command::Verify(command) => command.run(),
         Command::Remove(command) => command.run(),
+        Command::Crashtest(command) => command.run(),
         Command::Completions(command) => command.run(),
     }
 }

@@ -27,6 +27,7 @@ mod nats;
 mod network;
 pub mod planted;
 mod player;
+mod prefix;
 mod recorder;
 pub mod runtime;
 #[cfg(feature = "s3")]
@@ -40,4 +41,5 @@ pub use error::{LogError, Result, Violation};
 pub use ids::{Position, Slot, StoreId, WriterId};
 pub use location::Location;
 pub use player::{Played, Player};
+pub use prefix::copy_prefix;
 pub use recorder::{Gate, Mark, Recorder, RecorderOptions};

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pagewake_recoverylog::{Backend, Environment, Machine};
+use pagewake_vfs::FileSystem;
 
 use crate::follower::Follower;
 use crate::site::Site;
@@ -47,6 +48,7 @@ pub enum Progress {
 }
 
 pub(crate) type ProgressFn = Arc<dyn Fn(Progress) + Send + Sync>;
+type WrapFiles = Arc<dyn Fn(Arc<dyn FileSystem>) -> Arc<dyn FileSystem> + Send + Sync>;
 
 /// Sizes that only tests and simulations change.
 #[derive(Clone, Copy, Debug)]
@@ -91,6 +93,7 @@ pub struct Builder {
     pub(crate) tuning: Tuning,
     pub(crate) environment: Arc<dyn Environment>,
     pub(crate) backend: Option<Arc<dyn Backend>>,
+    pub(crate) wrap_files: WrapFiles,
     /// Whether the SQLite in use has batch-atomic writes.
     pub(crate) has_batch_atomic: fn() -> bool,
 }
@@ -113,6 +116,7 @@ impl Builder {
             tuning: Tuning::default(),
             environment: Arc::new(Machine),
             backend: None,
+            wrap_files: Arc::new(|files| files),
             has_batch_atomic,
         }
     }

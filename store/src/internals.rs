@@ -1,9 +1,11 @@
 //! For Pagewake's own command, extension, simulator and tests. Nothing here is promised to stay.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use pagewake_recoverylog::file::FileLog;
 pub use pagewake_recoverylog::planted;
-use pagewake_recoverylog::{Backend, Environment};
+use pagewake_recoverylog::{Backend, Environment, Position};
 use pagewake_vfs::FileSystem;
 
 pub use crate::builder::Tuning;
@@ -11,6 +13,8 @@ pub use crate::pages::delta;
 use crate::site::Site;
 pub use crate::snapshots::decode_manifest;
 pub use crate::status::as_json as status_json;
+#[cfg(feature = "connection")]
+pub use crate::tools::Contents;
 use crate::{Builder, RestorePoint, Result, Standby, Store, tools};
 
 pub fn tune(mut builder: Builder, tuning: Tuning) -> Builder {
@@ -29,8 +33,17 @@ pub fn with_environment(mut builder: Builder, environment: Arc<dyn Environment>)
     builder
 }
 
+/// Puts `wrap`'s result between a primary's connections and its VFS.
+pub fn with_files(
+    mut builder: Builder,
+    wrap: impl Fn(Arc<dyn FileSystem>) -> Arc<dyn FileSystem> + Send + Sync + 'static,
+) -> Builder {
+    builder.wrap_files = Arc::new(wrap);
+    builder
+}
+
 /// As [`Store::builder`], for another SQLite than the bundled one.
-pub fn builder_for_host(directory: std::path::PathBuf, has_batch_atomic: fn() -> bool) -> Builder {
+pub fn builder_for_host(directory: PathBuf, has_batch_atomic: fn() -> bool) -> Builder {
     Builder::new(directory, has_batch_atomic)
 }
 
@@ -60,8 +73,18 @@ pub fn open_at(builder: Builder, at: RestorePoint) -> Result<Standby> {
     )?)
 }
 
+/// Makes the file log `to`, as a crash right after position `last` would have left `from`.
+pub fn cut_log(from: &Path, to: &Path, last: Position) -> Result<()> {
+    let [from, to] = [from, to].map(|path| FileLog::new(path.into()));
+    Ok(pagewake_recoverylog::copy_prefix(
+        Arc::new(from),
+        &to,
+        last,
+    )?)
+}
+
 /// Refuses what [`Store::import`] would, before any store is opened.
 #[cfg(feature = "connection")]
-pub fn check_import(name: &str, file: &std::path::Path) -> Result<()> {
+pub fn check_import(name: &str, file: &Path) -> Result<()> {
     tools::open_source(name, file).map(drop)
 }

@@ -42,7 +42,7 @@ impl Store {
         let stream = Arc::new(Stream::new(primary.clone(), files, limits));
         Ok(Self(Arc::new(Open {
             #[cfg(feature = "connection")]
-            connector: crate::connection::Connector::new(stream.clone()),
+            connector: crate::connection::Connector::new((settings.wrap_files)(stream.clone())),
             primary,
             stream,
         })))

@@ -136,7 +136,7 @@ impl Session {
 }
 
 /// rusqlite quotes the whole statement, which can be huge or hold a key.
-fn without_sql(error: pagewake::rusqlite::Error) -> pagewake::Error {
+pub fn without_sql(error: pagewake::rusqlite::Error) -> pagewake::Error {
     use pagewake::rusqlite::Error::{SqlInputError, SqliteFailure};
     match error {
         SqlInputError { error, msg, .. } => SqliteFailure(error, Some(msg)).into(),

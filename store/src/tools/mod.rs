@@ -1,5 +1,7 @@
 //! Work on a whole store: copying in and out, listing, restoring and verifying.
 
+#[cfg(feature = "connection")]
+mod contents;
 mod export;
 mod history;
 #[cfg(feature = "connection")]
@@ -8,6 +10,8 @@ mod restore;
 #[cfg(feature = "connection")]
 mod verify;
 
+#[cfg(feature = "connection")]
+pub use contents::Contents;
 pub(crate) use export::export;
 pub use history::{Entries, Entry, EntryKind};
 #[cfg(feature = "connection")]

@@ -2,7 +2,12 @@
 //!
 //! `make test` runs these twice, on a SQLite with batch-atomic writes and on one without.
 
+mod attached;
 mod commits;
+mod consumer;
+mod damage;
 mod differential;
+mod snapshots;
+mod still_sqlite;
 mod support;
 mod write_path;

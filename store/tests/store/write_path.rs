@@ -3,7 +3,7 @@
 use pagewake::{EntryKind, ErrorKind, Position, internals};
 
 use crate::support::{
-    Contents, Place, Twin, assert_refused, has_batch_atomic, number, series, text,
+    Contents, Place, Twin, assert_refused, fill, has_batch_atomic, number, series, text,
 };
 
 /// What the records after `position` do to files.
@@ -15,14 +15,6 @@ fn operations_after(place: &Place, position: Position) -> Vec<String> {
 
 fn any_starts_with(operations: &[String], start: &str) -> bool {
     operations.iter().any(|found| found.starts_with(start))
-}
-
-fn fill(rows: usize) -> String {
-    format!(
-        "CREATE TABLE t (id INTEGER PRIMARY KEY, body TEXT);
-         INSERT INTO t SELECT n, printf('%0500d', n) FROM {}",
-        series(rows)
-    )
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! The store's own commands, as a user runs them.
 
 mod comfort;
+mod crashtest;
+mod full_disk;
 
 use std::fs;
 use std::process::Child;

@@ -3,4 +3,6 @@
 mod cli;
 mod command;
 mod etl;
+mod extension;
+mod metrics;
 mod network;

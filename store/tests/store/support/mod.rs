@@ -43,6 +43,15 @@ pub fn series(last: usize) -> String {
     )
 }
 
+/// Makes the table `t`, with rows of half a kilobyte.
+pub fn fill(rows: usize) -> String {
+    format!(
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, body TEXT);
+         INSERT INTO t SELECT n, printf('%0500d', n) FROM {}",
+        series(rows)
+    )
+}
+
 /// `make test` runs these tests on a SQLite with batch-atomic writes, and on one without.
 pub fn has_batch_atomic() -> bool {
     let question = "SELECT sqlite_compileoption_used('ENABLE_BATCH_ATOMIC_WRITE')";

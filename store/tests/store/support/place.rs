@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pagewake::internals::{self, Tuning};
-use pagewake::{Builder, Standby, Store};
+use pagewake::{Builder, Position, Standby, Store};
 use tempfile::TempDir;
 
 use super::{Contents, FaultyLog, SMALL};
@@ -58,6 +58,14 @@ impl Place {
     pub fn standby(&self) -> Standby {
         let builder = internals::tune(self.node("standby"), SMALL);
         builder.open_standby().unwrap()
+    }
+
+    /// Recovers under another path, from the log as a crash after `last` would have left it.
+    pub fn cut_at(&self, last: Position) -> (Self, Store) {
+        let other = Self::new();
+        internals::cut_log(&self.path("log"), &other.path("log"), last).unwrap();
+        let store = other.open();
+        (other, store)
     }
 
     pub fn lose_directory(&self) {

@@ -1,10 +1,6 @@
 //! A transaction over two databases, cut after every record, and recovered beside another store.
 
-use std::time::Duration;
-
-use bytes::{Buf, Bytes};
-use pagewake_recoverylog::frame::{self, Part, SlotHeader};
-use pagewake_recoverylog::{Location, Slot};
+use pagewake::{Position, internals};
 
 use super::{finish, shell};
 use crate::command::{Sandbox, converse};
@@ -19,46 +15,6 @@ const CHECK: &str = "ATTACH 'other.db' AS o;
     SELECT (SELECT n FROM a), min(n), max(n), count(*) FROM b; PRAGMA integrity_check";
 const BEFORE: &str = "0|0|0|1200\nok\n";
 const AFTER: &str = "7|7|7|1200\nok\n";
-
-/// The records of a log that had one writer, and a header for their slots.
-fn records(sandbox: &Sandbox, log: &str) -> (SlotHeader, Vec<Bytes>) {
-    let log = Location::File(sandbox.path(log)).open_log().unwrap();
-    let mut slots = Vec::new();
-    while let more = log
-        .read(Slot(slots.len() as u64 + 1), Duration::ZERO)
-        .unwrap()
-        && !more.is_empty()
-    {
-        slots.extend(
-            more.into_iter()
-                .map(|slot| frame::decode_slot(slot).unwrap()),
-        );
-    }
-    let mut rest: Bytes = slots
-        .iter()
-        .flat_map(|(_, payload)| payload.to_vec())
-        .collect();
-    let next = || (!rest.is_empty()).then(|| rest.split_to(8 + (&rest[..]).get_u32_le() as usize));
-    (slots[0].0, std::iter::from_fn(next).collect())
-}
-
-fn write_log(sandbox: &Sandbox, name: &str, header: SlotHeader, records: &[Bytes]) {
-    let log = Location::File(sandbox.path(name)).open_log().unwrap();
-    log.prepare_to_write("a test").unwrap();
-    for (slot, record) in (1..).map(Slot).zip(records) {
-        let part = Part::Whole;
-        let bytes = frame::encode_slot(
-            SlotHeader {
-                slot,
-                part,
-                ..header
-            },
-            record,
-        );
-        log.append(slot, bytes).unwrap();
-    }
-    log.release();
-}
 
 fn by_extension(sandbox: &Sandbox, store: &str, sql: &str) -> String {
     // The decoy's journal is the last that this thread reads before it turns to the store.
@@ -96,10 +52,13 @@ fn a_super_journal_is_found_by_whoever_recovers_the_store() {
         let [created, deleted] = naming[..] else {
             panic!("no record ends while the super-journal exists: {listing}");
         };
-        let (header, records) = records(&sandbox, "s-log");
         for last in created..=deleted {
             let store = format!("cut-{last}");
-            write_log(&sandbox, &format!("{store}-log"), header, &records[..=last]);
+            let (log, position) = (
+                sandbox.path(&format!("{store}-log")),
+                Position::new(last as u64 + 1),
+            );
+            internals::cut_log(&sandbox.path("s-log"), &log, position).unwrap();
             let expected = if last == deleted { AFTER } else { BEFORE };
             assert_eq!(
                 recover(&sandbox, &store, CHECK),

@@ -1,0 +1,60 @@
+//! Recovers from the log as a crash would have left it.
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use pagewake::{Position, Store, internals};
+use rusqlite::types::ValueRef;
+
+use super::oracle::{self, State};
+use super::rehearsal::Rehearsal;
+use crate::exit::BadUsage;
+use crate::sql::without_sql;
+
+pub fn after_crash(
+    rehearsal: &Rehearsal,
+    position: Position,
+    directory: &Path,
+) -> Result<(Store, State)> {
+    internals::cut_log(&rehearsal.log(), &directory.join("log"), position)?;
+    let (store, mut state) = (Store::builder(directory).open()?, State::new());
+    for (name, _) in store.status()?.databases {
+        let db = store.connect_to(&name)?;
+        let verdict: String = db.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
+        ensure!(verdict == "ok", "{name} fails integrity_check: {verdict}");
+        oracle::read_into(&mut state, &db, "main", &name)?;
+    }
+    Ok((store, state))
+}
+
+/// Whether the invariant holds, or what it needs that the script has not made yet.
+pub fn check_invariant(
+    store: &Store,
+    rehearsal: &Rehearsal,
+    query: &str,
+) -> Result<Result<bool, String>> {
+    let bad = |cause: &dyn std::fmt::Display| BadUsage(format!("the invariant: {cause}"));
+    let db = store.connect()?;
+    for (alias, name) in &rehearsal.attached {
+        db.execute("ATTACH ?1 AS ?2", [name, alias])?;
+    }
+    let mut statement = match db.prepare(query).map_err(without_sql) {
+        Ok(statement) if statement.readonly() && statement.column_count() == 1 => statement,
+        Ok(_) => bail!(bad(&"it must be a query that gives one column")),
+        Err(error) if error.to_string().starts_with("no such") => {
+            return Ok(Err(error.to_string()));
+        }
+        Err(error) => bail!(bad(&error)),
+    };
+    let mut rows = statement.query([]).map_err(|error| bad(&error))?;
+    while let Some(row) = rows.next().map_err(|error| bad(&error))? {
+        match row.get_ref(0)? {
+            ValueRef::Integer(0) => return Ok(Ok(false)),
+            ValueRef::Integer(_) | ValueRef::Null => {}
+            _ => bail!(bad(
+                &"it must give true or false, as in SELECT sum(n) = 100 FROM t"
+            )),
+        }
+    }
+    Ok(Ok(true))
+}

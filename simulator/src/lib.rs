@@ -1,0 +1,32 @@
+//! Drives the real VFS, recorder, player, page store and snapshots through seeded work and faults,
+//! on one thread and a virtual clock, and holds them to a model made of plain SQLite.
+//!
+//! A seed gives a [`Script`]. Any subset of its steps is a script too, which is how [`shrink`] works.
+
+pub mod machine;
+mod model;
+pub mod reference;
+mod script;
+mod workload;
+mod world;
+
+pub use script::{Script, Step};
+pub use world::{Tally, run};
+
+/// Drops steps for as long as the script still fails.
+pub fn shrink(mut script: Script) -> Script {
+    let mut width = script.steps.len();
+    while width > 1 {
+        width = width.div_ceil(2);
+        let mut start = 0;
+        while start < script.steps.len() {
+            let mut shorter = script.clone();
+            (shorter.steps).drain(start..script.steps.len().min(start + width));
+            match run(&shorter) {
+                Err(_) => script = shorter,
+                Ok(_) => start += width,
+            }
+        }
+    }
+    script
+}

@@ -1,0 +1,262 @@
+//! A file log's disk, in memory. A power cut drops, tears and reorders whatever was not synced.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use pagewake_recoverylog::file::{Disk, DiskFile};
+use parking_lot::Mutex;
+
+use super::{Effect, Process, Site};
+
+const SECTOR_BYTES: usize = 512;
+
+/// One directory.
+#[derive(Clone, Default)]
+pub struct Platter {
+    inodes: Vec<Inode>,
+    names: BTreeMap<String, usize>,
+    durable_names: BTreeMap<String, usize>,
+    unsynced_changes: Vec<Vec<(String, Option<usize>)>>,
+    is_locked: bool,
+    /// The inode and bytes of the last write, which on a quiet log is its last frame.
+    last_write: (usize, Range<usize>),
+}
+
+#[derive(Clone, Default)]
+struct Inode {
+    cached: Vec<u8>,
+    durable: Vec<u8>,
+    dirty_sectors: BTreeSet<usize>,
+}
+
+impl Inode {
+    fn write_back(&mut self, mut part: impl FnMut(Range<usize>) -> Range<usize>) {
+        for sector in std::mem::take(&mut self.dirty_sectors) {
+            let bytes =
+                part(sector * SECTOR_BYTES..self.cached.len().min((sector + 1) * SECTOR_BYTES));
+            self.durable[bytes.clone()].copy_from_slice(&self.cached[bytes]);
+        }
+    }
+}
+
+fn apply(names: &mut BTreeMap<String, usize>, change: &[(String, Option<usize>)]) {
+    for (name, inode) in change {
+        match inode {
+            Some(inode) => names.insert(name.clone(), *inode),
+            None => names.remove(name),
+        };
+    }
+}
+
+impl Platter {
+    /// Adds a file that is durable.
+    pub fn put(&mut self, name: &str, bytes: Vec<u8>) {
+        self.inodes.push(Inode {
+            cached: bytes.clone(),
+            durable: bytes,
+            ..Inode::default()
+        });
+        self.change(vec![(name.into(), Some(self.inodes.len() - 1))]);
+    }
+
+    fn change(&mut self, change: Vec<(String, Option<usize>)>) {
+        apply(&mut self.names, &change);
+        self.unsynced_changes.push(change);
+    }
+
+    pub(super) fn lose_power(&mut self, rng: &mut Rng) {
+        let keeps = rng.u8(..=4);
+        for inode in &mut self.inodes {
+            inode.write_back(|sector| match rng.u8(..4) {
+                draw if draw >= keeps => sector.start..sector.start,
+                _ if rng.u8(..8) == 0 => sector.start..rng.usize(sector),
+                _ => sector,
+            });
+            inode.cached.clone_from(&inode.durable);
+        }
+        for change in self.unsynced_changes.drain(..).filter(|_| rng.bool()) {
+            apply(&mut self.durable_names, &change);
+        }
+        self.names.clone_from(&self.durable_names);
+    }
+
+    pub(super) fn fork(&self) -> Self {
+        Self {
+            is_locked: false,
+            ..self.clone()
+        }
+    }
+
+    /// Flips a bit that has been written, and says whether it is in the last append.
+    pub(super) fn flip(&mut self, rng: &mut Rng) -> bool {
+        let (last_inode, last_bytes) = self.last_write.clone();
+        let inode = rng
+            .choice(self.names.values())
+            .map_or(last_inode, |inode| *inode);
+        let used = self.inodes[inode]
+            .cached
+            .iter()
+            .rposition(|byte| *byte != 0);
+        let (inode, byte) = match rng.u8(..4) {
+            0 => (last_inode, rng.usize(last_bytes.clone())),
+            _ => (inode, rng.usize(..=used.unwrap_or(0))),
+        };
+        self.inodes[inode].cached[byte] ^= 1 << rng.u8(..8);
+        inode == last_inode && last_bytes.contains(&byte)
+    }
+}
+
+/// The disk as one process meets it.
+#[derive(Clone)]
+pub struct Mounted {
+    pub platter: Arc<Mutex<Platter>>,
+    pub process: Arc<Process>,
+}
+
+impl Mounted {
+    fn mutate<T>(&self, work: impl FnOnce(&mut Platter) -> io::Result<T>) -> io::Result<T> {
+        self.mutate_under(self.process.pass(Site::Log), work)
+    }
+
+    fn mutate_under<T>(
+        &self,
+        effect: Option<Effect>,
+        work: impl FnOnce(&mut Platter) -> io::Result<T>,
+    ) -> io::Result<T> {
+        match effect {
+            None => return work(&mut self.platter.lock()),
+            Some(Effect::CrashAfter) => drop(work(&mut self.platter.lock())),
+            Some(Effect::DiskFull) => return Err(io::ErrorKind::StorageFull.into()),
+            Some(_) => {}
+        }
+        Err(io::Error::other("a simulated fault"))
+    }
+
+    fn file(&self, inode: usize) -> Box<dyn DiskFile> {
+        Box::new(OpenFile {
+            disk: self.clone(),
+            inode,
+        })
+    }
+}
+
+fn leaf(path: &Path) -> String {
+    path.file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into()
+}
+
+fn find(platter: &Platter, path: &Path) -> io::Result<usize> {
+    (platter.names.get(&leaf(path)).copied()).ok_or_else(|| io::ErrorKind::NotFound.into())
+}
+
+impl Disk for Mounted {
+    fn create_directory(&self, _: &Path) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn list(&self, _: &Path) -> io::Result<Vec<String>> {
+        let platter = self.platter.lock();
+        let lock_file = (!platter.inodes.is_empty()).then(|| "writer.lock".into());
+        Ok(platter.names.keys().cloned().chain(lock_file).collect())
+    }
+
+    fn create(&self, path: &Path, length: u64) -> io::Result<Box<dyn DiskFile>> {
+        self.mutate(|platter| {
+            platter.put(&leaf(path), vec![0; length as usize]);
+            Ok(self.file(platter.inodes.len() - 1))
+        })
+    }
+
+    fn open(&self, path: &Path, _: bool) -> io::Result<Box<dyn DiskFile>> {
+        Ok(self.file(find(&self.platter.lock(), path)?))
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        self.mutate(|platter| {
+            let inode = find(platter, from)?;
+            platter.change(vec![(leaf(from), None), (leaf(to), Some(inode))]);
+            Ok(())
+        })
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        self.mutate(|platter| find(platter, path).map(|_| platter.change(vec![(leaf(path), None)])))
+    }
+
+    fn sync_directory(&self, _: &Path) -> io::Result<()> {
+        self.mutate(|platter| {
+            platter.unsynced_changes.clear();
+            platter.durable_names.clone_from(&platter.names);
+            Ok(())
+        })
+    }
+
+    fn lock(&self, _: &Path, _: &str) -> io::Result<Result<Box<dyn Send + Sync>, String>> {
+        Ok(
+            match std::mem::replace(&mut self.platter.lock().is_locked, true) {
+                true => Err("another simulated process".into()),
+                false => Ok(Box::new(Lock(self.platter.clone()))),
+            },
+        )
+    }
+}
+
+struct Lock(Arc<Mutex<Platter>>);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        self.0.lock().is_locked = false;
+    }
+}
+
+struct OpenFile {
+    disk: Mounted,
+    inode: usize,
+}
+
+impl DiskFile for OpenFile {
+    fn length(&self) -> io::Result<u64> {
+        Ok(self.disk.platter.lock().inodes[self.inode].cached.len() as u64)
+    }
+
+    fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        let platter = self.disk.platter.lock();
+        let bytes = platter.inodes[self.inode]
+            .cached
+            .get(offset as usize..offset as usize + buffer.len());
+        buffer.copy_from_slice(bytes.ok_or(io::ErrorKind::UnexpectedEof)?);
+        Ok(())
+    }
+
+    fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        let store = |platter: &mut Platter, bytes: &[u8]| {
+            let range = offset as usize..offset as usize + bytes.len();
+            let inode = &mut platter.inodes[self.inode];
+            inode.cached[range.clone()].copy_from_slice(bytes);
+            (inode.dirty_sectors)
+                .extend(range.start / SECTOR_BYTES..range.end.div_ceil(SECTOR_BYTES));
+            platter.last_write = (self.inode, range);
+            Ok(())
+        };
+        let was_alive = !self.disk.process.is_dead();
+        let effect = self.disk.process.pass(Site::Log);
+        if was_alive && matches!(effect, Some(Effect::Crash | Effect::DiskFull)) {
+            store(&mut self.disk.platter.lock(), &bytes[..bytes.len() / 2])?;
+        }
+        self.disk
+            .mutate_under(effect, |platter| store(platter, bytes))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.disk.mutate(|platter| {
+            platter.inodes[self.inode].write_back(|sector| sector);
+            Ok(())
+        })
+    }
+}

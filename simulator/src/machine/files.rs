@@ -1,0 +1,70 @@
+//! Stands between SQLite and the real VFS. At any call the process may die, or background work run.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use pagewake_vfs::{
+    Control, File, FileSystem, Lock, OpenRequest, Region, Result, ShmLock, VfsError,
+};
+
+use super::{Process, Site};
+
+pub struct Watched<T> {
+    pub inner: T,
+    pub process: Arc<Process>,
+}
+
+impl<T> Watched<T> {
+    fn enter(&self) -> Result<()> {
+        self.process.perhaps_run_background();
+        match self.process.pass(Site::Vfs) {
+            Some(_) => Err(VfsError::Failed(Arc::new(std::io::Error::other(
+                "the process has died",
+            )))),
+            None => Ok(()),
+        }
+    }
+
+    fn entered(&mut self) -> Result<&mut T> {
+        self.enter().map(|()| &mut self.inner)
+    }
+}
+
+impl FileSystem for Watched<Arc<dyn FileSystem>> {
+    fn open(self: Arc<Self>, request: &OpenRequest<'_>) -> Result<Box<dyn File>> {
+        self.enter()?;
+        Ok(Box::new(Watched {
+            inner: self.inner.clone().open(request)?,
+            process: self.process.clone(),
+        }))
+    }
+
+    fn exists(&self, name: &str) -> Result<bool> {
+        self.enter().and_then(|()| self.inner.exists(name))
+    }
+
+    fn delete(&self, name: &str, durably: bool) -> Result<()> {
+        self.enter().and_then(|()| self.inner.delete(name, durably))
+    }
+}
+
+impl File for Watched<Box<dyn File>> {
+    delegate::delegate! {
+        to self.entered()? {
+            fn read(&mut self, buffer: &mut [u8], offset: u64) -> Result<usize>;
+            fn size(&mut self) -> Result<u64>;
+            fn lock(&mut self, level: Lock) -> Result<()>;
+            fn control(&mut self, control: Control<'_>) -> Result<()>;
+            fn write(&mut self, bytes: &[u8], offset: u64) -> Result<()>;
+            fn truncate(&mut self, size: u64) -> Result<()>;
+            fn shm_map(&mut self, index: usize, bytes: usize, extend: bool) -> Result<Option<Region>>;
+            fn shm_lock(&mut self, slots: Range<usize>, lock: ShmLock) -> Result<()>;
+        }
+        to self.inner {
+            fn unlock(&mut self, level: Lock);
+            fn is_writable(&self) -> bool;
+            fn is_reserved(&self) -> bool;
+            fn shm_unmap(&mut self);
+        }
+    }
+}

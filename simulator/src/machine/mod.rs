@@ -1,0 +1,189 @@
+//! Everything outside the store: its process, its clock, its disk and its servers.
+
+pub mod disk;
+mod files;
+mod log;
+mod shelf;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use fastrand::Rng;
+use pagewake_recoverylog::{Environment, Task};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::files::Watched;
+pub(crate) use self::log::{Flipped, Storage};
+
+/// A kind of call that can meet a fault.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Site {
+    Vfs,
+    /// A request to a network log, or a change to a file log's disk.
+    Log,
+    Shelf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Effect {
+    Crash,
+    /// The call takes effect, and the process dies before it hears so.
+    CrashAfter,
+    /// From here on, writes stop halfway.
+    DiskFull,
+    IoError,
+    /// From here on, the server does not answer.
+    Outage,
+    LostRequest,
+    LostAck,
+    /// An outage, and the append arrives when another process makes its own.
+    LateAppend,
+    /// The client library sends the append twice, and reports the second answer.
+    RepeatedAppend,
+}
+
+impl Effect {
+    fn lasts(self) -> bool {
+        matches!(self, Self::DiskFull | Self::Outage | Self::LateAppend)
+    }
+
+    /// The store has to get past these without any error.
+    fn is_passing(self) -> bool {
+        matches!(
+            self,
+            Self::LostRequest | Self::LostAck | Self::RepeatedAppend
+        )
+    }
+}
+
+/// Lets `after` calls at `site` through, and gives the next its `effect`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Trap {
+    pub site: Site,
+    pub after: u32,
+    pub effect: Effect,
+}
+
+/// One life of one node.
+pub struct Process {
+    micros: Arc<AtomicU64>,
+    background_odds: u32,
+    state: Mutex<State>,
+}
+
+struct State {
+    rng: Rng,
+    tasks: VecDeque<Task>,
+    trap: Option<Trap>,
+    sprung: Vec<Trap>,
+    is_dead: bool,
+}
+
+impl Process {
+    pub fn new(seed: u64, micros: Arc<AtomicU64>, background_odds: u32) -> Arc<Self> {
+        let state = Mutex::new(State {
+            rng: Rng::with_seed(seed),
+            tasks: VecDeque::new(),
+            trap: None,
+            sprung: Vec::new(),
+            is_dead: false,
+        });
+        Arc::new(Self {
+            micros,
+            background_odds,
+            state,
+        })
+    }
+
+    pub(crate) fn arm(&self, trap: Option<Trap>) {
+        self.state.lock().trap = trap;
+    }
+
+    pub(crate) fn kill(&self) {
+        let mut state = self.state.lock();
+        state.is_dead = true;
+        let tasks = std::mem::take(&mut state.tasks);
+        drop(state);
+        drop(tasks);
+    }
+
+    /// The faults that this process has met.
+    pub(crate) fn sprung(&self) -> Vec<Trap> {
+        self.state.lock().sprung.clone()
+    }
+
+    /// Whether it has met a fault that may show as an error.
+    pub(crate) fn has_excuse(&self) -> bool {
+        self.sprung().iter().any(|trap| !trap.effect.is_passing())
+    }
+
+    pub(crate) fn is_dead(&self) -> bool {
+        self.state.lock().is_dead
+    }
+
+    /// Counts a call, and says what is to go wrong with it.
+    fn pass(&self, site: Site) -> Option<Effect> {
+        let state = &mut *self.state.lock();
+        if state.is_dead {
+            return Some(Effect::Crash);
+        }
+        if let Some(lasting) =
+            (state.sprung.iter()).find(|trap| trap.site == site && trap.effect.lasts())
+        {
+            return Some(lasting.effect);
+        }
+        let trap = state.trap.as_mut().filter(|trap| trap.site == site)?;
+        if trap.after > 0 {
+            trap.after -= 1;
+            return None;
+        }
+        let trap = state.trap.take()?;
+        state.is_dead = matches!(trap.effect, Effect::Crash | Effect::CrashAfter);
+        state.sprung.push(trap);
+        Some(trap.effect)
+    }
+
+    pub(crate) fn run_background(&self) {
+        while self.run_one_task() {}
+    }
+
+    fn perhaps_run_background(&self) {
+        if self.state.lock().rng.u32(..self.background_odds) == 0 {
+            self.run_one_task();
+        }
+    }
+
+    fn run_one_task(&self) -> bool {
+        let task = self.state.lock().tasks.pop_front();
+        task.map(|task| task()).is_some()
+    }
+}
+
+impl Environment for Process {
+    fn now(&self) -> SystemTime {
+        UNIX_EPOCH + Duration::from_secs(1_700_000_000) + self.uptime()
+    }
+
+    fn uptime(&self) -> Duration {
+        Duration::from_micros(self.micros.fetch_add(1, Ordering::Relaxed))
+    }
+
+    fn sleep(&self, duration: Duration) {
+        (self.micros).fetch_add(duration.as_micros() as u64, Ordering::Relaxed);
+    }
+
+    fn random(&self) -> u64 {
+        self.state.lock().rng.u64(..)
+    }
+
+    fn spawn(&self, task: Task) {
+        self.state.lock().tasks.push_back(task);
+    }
+
+    fn node(&self) -> String {
+        "a simulated process".into()
+    }
+}

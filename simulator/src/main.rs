@@ -1,0 +1,68 @@
+//! `simulate`: runs seeds, or a script that an earlier run printed.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Context;
+use clap::Parser;
+use pagewake_simulator::{Script, Tally, reference, run, shrink};
+
+/// Crashes and recovers stores, and checks them against plain SQLite
+#[derive(Parser)]
+struct Arguments {
+    /// The first seed
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// How many seeds to run
+    #[arg(long, default_value_t = 1)]
+    seeds: u64,
+    /// Stop early, after this many crash-and-recover cycles
+    #[arg(long)]
+    cycles: Option<u64>,
+    /// Run the script in this file instead
+    #[arg(long, conflicts_with_all = ["seed", "seeds", "cycles"])]
+    script: Option<PathBuf>,
+    /// Compare pages with SQLite on the reference file system instead
+    #[arg(long, conflicts_with = "script")]
+    reference: bool,
+    /// Leave a failing script as long as it is
+    #[arg(long)]
+    no_shrink: bool,
+}
+
+fn main() -> anyhow::Result<ExitCode> {
+    let arguments = Arguments::parse();
+    if let Some(path) = &arguments.script {
+        let text = std::fs::read_to_string(path).context("cannot read the script")?;
+        println!("{}", run(&text.parse()?)?);
+        return Ok(ExitCode::SUCCESS);
+    }
+    let mut total = Tally::default();
+    for seed in (arguments.seed..).take(arguments.seeds as usize) {
+        if arguments.reference {
+            total.add(&reference::compare_pages(seed).with_context(|| format!("seed {seed}"))?);
+            continue;
+        }
+        let script = Script::generate(seed);
+        match run(&script) {
+            Ok(tally) => total.add(&tally),
+            Err(failure) => {
+                eprintln!("seed {seed} fails: {failure:#}\nReplay it with --seed {seed}.");
+                if !arguments.no_shrink {
+                    eprintln!("Or save this shorter script, for --script:");
+                    print!("{}", shrink(script));
+                }
+                eprintln!("Before it:\n{total}");
+                return Ok(ExitCode::FAILURE);
+            }
+        }
+        if arguments
+            .cycles
+            .is_some_and(|cycles| total.cycles() >= cycles)
+        {
+            break;
+        }
+    }
+    println!("{total}");
+    Ok(ExitCode::SUCCESS)
+}

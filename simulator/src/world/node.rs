@@ -1,0 +1,187 @@
+//! A primary with its connections, a standby, and how either is started.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use pagewake::internals::{self, Tuning};
+use pagewake::{Builder, Cache, Commit, Connection, Standby, Store};
+
+use super::{Ground, Stop};
+use crate::machine::{Process, Storage, Watched};
+use crate::model::{Serial, State, observe};
+use crate::workload::Settings;
+
+pub const DATABASES: [&str; 2] = ["main.db", "other.db"];
+
+/// A connection, by the databases that it has.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Line {
+    Both,
+    First,
+    Second,
+}
+
+impl Line {
+    pub fn databases(self) -> &'static [usize] {
+        match self {
+            Self::Both => &[0, 1],
+            Self::First => &[0],
+            Self::Second => &[1],
+        }
+    }
+
+    /// Puts a database's name on this connection in the place of `@`.
+    pub fn address(self, database: usize, sql: &str) -> String {
+        sql.replace(
+            '@',
+            if (self, database) == (Self::Both, 1) {
+                "o"
+            } else {
+                "main"
+            },
+        )
+    }
+}
+
+pub struct Node {
+    lines: [Option<Connection>; 3],
+    pub store: Store,
+    pub process: Arc<Process>,
+    pub directory: PathBuf,
+    /// Pipelined commits that nobody has waited for.
+    pub pending: Vec<(Commit, Serial)>,
+}
+
+impl Node {
+    pub fn new(store: Store, process: Arc<Process>, directory: PathBuf) -> Self {
+        Self {
+            lines: Default::default(),
+            store,
+            process,
+            directory,
+            pending: Vec::new(),
+        }
+    }
+
+    pub fn is_sound(&self) -> bool {
+        !self.process.is_dead() && self.store.check().is_ok()
+    }
+
+    pub fn is_lingering(&self) -> bool {
+        (self.lines[Line::Second as usize].as_ref()).is_some_and(|db| !db.is_autocommit())
+    }
+
+    pub fn line(&mut self, line: Line, settings: &Settings) -> pagewake::Result<&mut Connection> {
+        // A journal mode can change only while one connection is open.
+        if line != Line::Both {
+            self.line(Line::Both, settings)?;
+        }
+        let slot = &mut self.lines[line as usize];
+        if let Some(db) = slot {
+            return Ok(db);
+        }
+        let db = self.store.connect_to(DATABASES[line.databases()[0]])?;
+        db.busy_timeout(Duration::ZERO)?;
+        if line == Line::Both {
+            db.execute_batch("ATTACH 'other.db' AS o")?;
+        }
+        for &database in line.databases() {
+            db.execute_batch(&line.address(database, &settings.pragmas(database)))?;
+        }
+        Ok(slot.insert(db))
+    }
+
+    pub fn hang_up(&mut self) {
+        self.lines = Default::default();
+    }
+
+    pub fn state(&mut self, settings: &Settings) -> Result<State, Stop> {
+        let db = self.line(Line::Both, settings)?;
+        Ok([observe(db, "main")??, observe(db, "o")??])
+    }
+
+    pub fn kill(&mut self) {
+        self.process.kill();
+        internals::crash(&self.store);
+        self.hang_up();
+        self.process.kill();
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// A standby, with a connection that it keeps across updates.
+pub struct Follower {
+    reader: Option<Connection>,
+    pub standby: Standby,
+    pub process: Arc<Process>,
+    pub directory: PathBuf,
+}
+
+impl Follower {
+    pub fn new(standby: Standby, process: Arc<Process>, directory: PathBuf) -> Self {
+        Self {
+            reader: None,
+            standby,
+            process,
+            directory,
+        }
+    }
+
+    pub fn state(&mut self) -> Result<State> {
+        let reader = match self.reader.take() {
+            Some(reader) => reader,
+            None => {
+                let reader = self.standby.connect()?;
+                reader.execute_batch("ATTACH 'other.db' AS o")?;
+                reader
+            }
+        };
+        let reader = self.reader.insert(reader);
+        Ok([observe(reader, "main")??, observe(reader, "o")??])
+    }
+}
+
+impl Ground {
+    pub fn process(&mut self) -> Arc<Process> {
+        Process::new(
+            self.rng.u64(..),
+            self.micros.clone(),
+            self.setup.background_odds,
+        )
+    }
+
+    pub fn new_directory(&mut self) -> PathBuf {
+        self.directories_made += 1;
+        self.scratch.path().join(self.directories_made.to_string())
+    }
+
+    pub fn builder(&self, storage: &Storage, process: &Arc<Process>, directory: &Path) -> Builder {
+        let builder = Store::builder(directory)
+            .log("file:///simulated")
+            .cache(Cache::new(self.setup.cache_bytes))
+            .commit_timeout(Duration::from_secs(2));
+        let tuning = Tuning {
+            record_bytes: self.setup.record_bytes,
+            dirty_bytes: self.setup.dirty_bytes,
+            snapshot_tail_bytes: self.setup.snapshot_tail_bytes,
+            timers: false,
+        };
+        let builder =
+            internals::with_backend(internals::tune(builder, tuning), storage.connect(process));
+        let builder = internals::with_environment(builder, process.clone());
+        let process = process.clone();
+        internals::with_files(builder, move |inner| {
+            Arc::new(Watched {
+                inner,
+                process: process.clone(),
+            })
+        })
+    }
+}

@@ -1,0 +1,163 @@
+//! Looks at the log and the snapshots from outside the primary.
+
+use anyhow::{Context, Result, bail, ensure};
+use fastrand::Rng;
+use futures::TryStreamExt;
+use futures::executor::block_on;
+use object_store::ObjectStoreExt;
+use object_store::path::Path;
+use pagewake::internals::{self, decode_manifest};
+use pagewake::{Builder, ErrorKind, Position};
+use pagewake_recoverylog::{Bookmark, Player, Slot};
+
+use super::node::{Follower, Node};
+use super::{Stop, World};
+use crate::machine::{Flipped, Storage};
+use crate::script::Harm;
+
+impl World {
+    /// Opens the primary's directory only to read.
+    fn onlooker(&mut self) -> Builder {
+        let process = self.ground.process();
+        (self.ground).builder(&self.ground.storage, &process, &self.primary.directory)
+    }
+
+    pub(super) fn follow(&mut self) -> Result<()> {
+        let follower = match self.standby.take() {
+            Some(follower) => follower,
+            None => {
+                let (process, directory) = (self.ground.process(), self.ground.new_directory());
+                let builder = self
+                    .ground
+                    .builder(&self.ground.storage, &process, &directory);
+                Follower::new(builder.open_standby()?, process, directory)
+            }
+        };
+        let follower = self.standby.insert(follower);
+        internals::catch_up(&follower.standby)?;
+        follower.process.run_background();
+        self.tally.count("standby reads");
+        self.model
+            .place(&follower.state()?)
+            .map(drop)
+            .context("on the standby")
+    }
+
+    pub(super) fn restore(&mut self, choice: u32) -> Result<()> {
+        let horizon = self.onlooker().open_read_only()?.status()?.horizon;
+        let inside: Vec<_> = self
+            .model
+            .positions()
+            .filter(|position| *position >= horizon)
+            .collect();
+        let Some(&position) = inside.get(choice as usize % inside.len().max(1)) else {
+            return Ok(());
+        };
+        let past = internals::open_at(self.onlooker(), position.into())?;
+        let state = Follower::new(past, self.ground.process(), Default::default()).state()?;
+        self.tally.count("earlier commits restored");
+        self.model.check_at(position, &state)
+    }
+
+    pub(super) fn verify(&mut self) -> Result<()> {
+        self.tally.count("runs of verify");
+        self.onlooker()
+            .verify()
+            .map(drop)
+            .context("promise 4: verify fails")
+    }
+
+    pub(super) fn damage(&mut self, harm: Harm, seed: u64) -> Result<(), Stop> {
+        self.acknowledge()?;
+        // After a failed append the last write may be no whole frame.
+        if self.primary.is_sound() {
+            self.open_damaged_copy(harm, &mut Rng::with_seed(seed))?;
+        }
+        Ok(())
+    }
+
+    fn open_damaged_copy(&mut self, harm: Harm, rng: &mut Rng) -> Result<()> {
+        let (copy, process) = (self.ground.storage.fork(), self.ground.process());
+        let newest_snapshot = newest_snapshot(&copy)?;
+        let head_slot = |from: Bookmark| -> Result<Slot> {
+            let mut player = Player::new(copy.connect(&process), from);
+            while player.play_backlog()?.is_some() {}
+            Ok(player.tip().slot)
+        };
+        let head = head_slot(newest_snapshot)?;
+        let flipped = match harm {
+            Harm::Snapshot => flip_object(&copy, rng).map(|()| Flipped::Somewhere)?,
+            _ => copy.flip(rng, harm == Harm::Record),
+        };
+        self.tally
+            .count(format!("faults: a flipped bit in {harm:?}"));
+        let directory = self.ground.new_directory();
+        let store = match self.ground.builder(&copy, &process, &directory).open() {
+            Err(error)
+                if error.kind() == ErrorKind::Damaged
+                    && !matches!(flipped, Flipped::LastAppend) =>
+            {
+                self.tally.count("damage reported");
+                return Ok(());
+            }
+            opened => opened.context("promise 6: damage gives the wrong error")?,
+        };
+        let handoff = store.position();
+        let reopened_at = head_slot(self::newest_snapshot(&copy).unwrap_or(newest_snapshot));
+        let state = match Node::new(store, process.clone(), directory).state(&self.settings) {
+            Ok(state) => state,
+            Err(Stop::Store(error)) => bail!("promise 6: damage was read: {error}"),
+            Err(Stop::Violation(violation)) => {
+                return Err(violation.context("promise 6: damage was read"));
+            }
+        };
+        match flipped {
+            Flipped::Slot(slot) if slot > newest_snapshot.slot => {
+                bail!("promise 6: damage in slot {slot} went unreported")
+            }
+            Flipped::LastAppend => {
+                ensure!(
+                    reopened_at? >= head,
+                    "promise 6: more than the last append was cut off"
+                );
+                self.tally.count("last appends cut off");
+                self.model
+                    .check_at(Position::new(handoff.get() - 1), &state)
+            }
+            _ => self
+                .model
+                .place(&state)
+                .map(drop)
+                .context("promise 6: damage was read"),
+        }
+    }
+}
+
+fn list(storage: &Storage, folder: Option<&Path>) -> Result<Vec<Path>> {
+    let listing = object_store::ObjectStore::list(&*storage.objects, folder);
+    Ok(block_on(
+        listing.map_ok(|meta| meta.location).try_collect(),
+    )?)
+}
+
+fn get(storage: &Storage, path: &Path) -> Result<Vec<u8>> {
+    Ok(block_on(block_on(storage.objects.get(path))?.bytes())?.into())
+}
+
+fn newest_snapshot(storage: &Storage) -> Result<Bookmark> {
+    let Some(path) = list(storage, Some(&"manifests".into()))?.pop() else {
+        return Ok(Bookmark::default());
+    };
+    Ok((&decode_manifest(path.as_ref(), &get(storage, &path)?)?.bookmark).into())
+}
+
+fn flip_object(storage: &Storage, rng: &mut Rng) -> Result<()> {
+    let Some(path) = rng.choice(list(storage, None)?) else {
+        return Ok(());
+    };
+    let mut bytes = get(storage, &path)?;
+    if let Some(byte) = rng.choice(&mut bytes) {
+        *byte ^= 1 << rng.u8(..8);
+    }
+    Ok(block_on(storage.objects.put(&path, bytes.into())).map(drop)?)
+}

@@ -1,0 +1,69 @@
+//! What a database holds, in a form that can be compared with plain SQLite's.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use rusqlite::Connection;
+use rusqlite::types::ValueRef;
+
+/// The schema and each table, as a count of rows and a digest in which their order plays no part.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Contents(pub BTreeMap<String, (usize, u64)>);
+
+impl Contents {
+    /// Reads the tables of `schema` that are `wanted`.
+    pub fn read(
+        db: &Connection,
+        schema: &str,
+        wanted: impl Fn(&str) -> bool,
+    ) -> rusqlite::Result<Self> {
+        let quote = |name: &str| format!("\"{}\"", name.replace('"', "\"\""));
+        let schema = quote(schema);
+        // First, since it brings the connection's idea of the schema up to date.
+        let objects = format!("SELECT tbl_name, type, name, sql FROM {schema}.sqlite_schema");
+        let objects = digest(db, &objects, |row| Ok(wanted(row.get_ref(0)?.as_str()?)))?;
+        let mut tables = BTreeMap::from([("sqlite_schema".to_owned(), objects)]);
+        let mut listing = db.prepare(&format!("PRAGMA {schema}.table_list"))?;
+        let listed = listing.query_map([], |row| Ok((row.get(1)?, row.get(2)?)))?;
+        for (name, kind) in listed.collect::<Result<Vec<(String, String)>, _>>()? {
+            // How a virtual table lays out its shadow tables is its own affair.
+            if ["table", "virtual"].contains(&kind.as_str())
+                && wanted(&name)
+                && !tables.contains_key(&name)
+            {
+                let rows = format!("SELECT * FROM {schema}.{}", quote(&name));
+                tables.insert(name, digest(db, &rows, |_| Ok(true))?);
+            }
+        }
+        Ok(Self(tables))
+    }
+}
+
+fn digest(
+    db: &Connection,
+    query: &str,
+    counts: impl Fn(&rusqlite::Row<'_>) -> rusqlite::Result<bool>,
+) -> rusqlite::Result<(usize, u64)> {
+    let mut statement = db.prepare(query)?;
+    let mut rows = statement.query([])?;
+    let (mut count, mut sum) = (0, 0u64);
+    while let Some(row) = rows.next()? {
+        let mut hasher = DefaultHasher::new();
+        for column in 0..row.as_ref().column_count() {
+            let value = row.get_ref(column)?;
+            std::mem::discriminant(&value).hash(&mut hasher);
+            match value {
+                ValueRef::Null => {}
+                ValueRef::Integer(integer) => integer.hash(&mut hasher),
+                ValueRef::Real(real) => real.to_bits().hash(&mut hasher),
+                ValueRef::Text(bytes) | ValueRef::Blob(bytes) => {
+                    xxhash_rust::xxh3::xxh3_64(bytes).hash(&mut hasher)
+                }
+            }
+        }
+        if counts(row)? {
+            (count, sum) = (count + 1, sum.wrapping_add(hasher.finish()));
+        }
+    }
+    Ok((count, sum))
+}

@@ -1,0 +1,218 @@
+//! Files that are deleted, cut or changed.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use pagewake::{ErrorKind, internals};
+
+use crate::support::{Contents, Place, assert_refused, copy_tree, files_in, number, series};
+
+type Harm = fn(&Path);
+
+fn flip_at(file: &Path, at: impl FnOnce(&[u8]) -> usize) {
+    let mut bytes = fs::read(file).unwrap();
+    let at = at(&bytes);
+    bytes[at] ^= 4;
+    fs::write(file, bytes).unwrap();
+}
+
+const FLIP: Harm = |file| flip_at(file, |bytes| bytes.len().min(160) / 2);
+const HARMS: [Harm; 3] = [
+    |file| fs::remove_file(file).unwrap(),
+    |file| {
+        let file = fs::File::options().write(true).open(file).unwrap();
+        file.set_len(file.metadata().unwrap().len() / 2).unwrap();
+    },
+    FLIP,
+];
+
+/// A closed store with two snapshots, a trimmed log and a tail of several segments.
+fn history() -> (Place, Contents) {
+    let place = Place::new();
+    let store = place.small().open().unwrap();
+    let db = store.connect().unwrap();
+    db.execute_batch("CREATE TABLE t (body)").unwrap();
+    for round in 0..3 {
+        for _ in 0..4 {
+            db.execute(
+                &format!("INSERT INTO t SELECT randomblob(2000) FROM {}", series(20)),
+                [],
+            )
+            .unwrap();
+        }
+        if round < 2 {
+            store.snapshot().unwrap();
+        }
+    }
+    let contents = Contents::of(&db);
+    store.close().unwrap();
+    (place, contents)
+}
+
+/// A copy of the log and the snapshots alone, with one file harmed.
+fn harmed(place: &Place, file: &Path, harm: Harm) -> Place {
+    let copy = Place::new();
+    copy_tree(&place.path("log"), &copy.path("log"));
+    harm(
+        &copy
+            .path("")
+            .join(file.strip_prefix(place.path("")).unwrap()),
+    );
+    copy
+}
+
+fn recovered(place: &Place) -> pagewake::Result<Contents> {
+    Ok(Contents::of(&*place.builder().open()?.connect()?))
+}
+
+fn name(file: &Path) -> &str {
+    file.file_name().unwrap().to_str().unwrap()
+}
+
+fn segments(place: &Place) -> Vec<PathBuf> {
+    let files = files_in(&place.path("log")).into_iter();
+    files
+        .filter(|file| name(file).ends_with(".segment"))
+        .collect()
+}
+
+#[test]
+fn a_harmed_snapshot_file_is_named_or_the_older_snapshot_is_used() {
+    let (place, contents) = history();
+    let mut fallbacks = 0;
+    for file in files_in(&place.path("log/snapshots")) {
+        for harm in HARMS {
+            let copy = harmed(&place, &file, harm);
+            assert_refused(copy.builder().verify(), ErrorKind::Damaged, name(&file));
+            match recovered(&copy) {
+                Ok(found) => fallbacks += usize::from(found == contents),
+                // Both snapshots share it.
+                Err(error) => assert!(
+                    name(&file).ends_with(".sst") && error.to_string().contains(name(&file)),
+                    "{error}"
+                ),
+            }
+        }
+    }
+    assert!(fallbacks >= 24, "{fallbacks}");
+}
+
+#[test]
+fn a_harmed_segment_is_reported_with_its_place_unless_recovery_does_not_need_it() {
+    let (place, contents) = history();
+    let mut refusals = 0;
+    for file in segments(&place) {
+        for harm in HARMS {
+            let copy = harmed(&place, &file, harm);
+            assert_eq!(
+                copy.builder().verify().unwrap_err().kind(),
+                ErrorKind::Damaged
+            );
+            match recovered(&copy) {
+                Ok(found) => assert_eq!(found, contents, "{}", name(&file)),
+                Err(error) => {
+                    assert_refused(Err::<(), _>(error), ErrorKind::Damaged, "slot");
+                    refusals += 1;
+                }
+            }
+        }
+    }
+    assert!(refusals >= 6, "{refusals}");
+}
+
+#[test]
+fn a_damaged_last_append_is_cut_off() {
+    let place = Place::new();
+    let store = place.open();
+    let db = store.connect().unwrap();
+    db.execute_batch("CREATE TABLE t AS SELECT 1")
+        .and(db.execute("INSERT INTO t VALUES (2)", []))
+        .unwrap();
+    internals::crash(&store);
+    flip_at(&segments(&place)[0], |bytes| {
+        bytes.iter().rposition(|byte| *byte != 0).unwrap() - 9
+    });
+
+    assert_eq!(
+        number(&place.open().connect().unwrap(), "SELECT count(*) FROM t"),
+        1
+    );
+    place.builder().verify().unwrap();
+}
+
+#[test]
+fn a_damaged_page_directory_is_named_by_verify_and_rebuilt_from_the_log() {
+    let (original, contents) = history();
+    let place = Place::new();
+    copy_tree(&original.path(""), &place.path(""));
+    for file in files_in(&place.path("store/pages"))
+        .iter()
+        .filter(|file| name(file).ends_with(".sst"))
+    {
+        FLIP(file);
+    }
+    assert_refused(
+        place.builder().verify(),
+        ErrorKind::Damaged,
+        "page directory",
+    );
+    assert_eq!(recovered(&place).unwrap(), contents);
+    place.builder().verify().unwrap();
+}
+
+#[test]
+fn requested_snapshots_replace_damaged_files() {
+    let (original, contents) = history();
+    let place = Place::new();
+    copy_tree(&original.path(""), &place.path(""));
+    files_in(&place.path("log/snapshots/files"))
+        .iter()
+        .for_each(|file| FLIP(file));
+
+    let store = place.open();
+    store.snapshot().and(store.snapshot()).unwrap();
+
+    place.builder().verify().unwrap();
+    place.assert_everywhere(&store, &contents);
+}
+
+#[test]
+fn a_log_that_is_older_than_the_page_directory_is_refused() {
+    let (place, _) = history();
+    copy_tree(&place.path("log"), &place.path("older"));
+    place
+        .open()
+        .connect()
+        .unwrap()
+        .execute("DELETE FROM t", [])
+        .unwrap();
+    fs::remove_dir_all(place.path("log"))
+        .and(fs::rename(place.path("older"), place.path("log")))
+        .unwrap();
+
+    assert_refused(place.builder().open(), ErrorKind::Damaged, "older copy");
+    assert_refused(
+        place.builder().verify(),
+        ErrorKind::Damaged,
+        "page directory",
+    );
+}
+
+#[test]
+fn a_newer_format_is_refused_by_name_and_left_alone() {
+    let place = Place::new();
+    place.open().close().unwrap();
+    let segment = &segments(&place)[0];
+    let mut bytes = fs::read(segment).unwrap();
+    bytes[8] = 200;
+    let checksum = crc32fast::hash(&bytes[..36]);
+    bytes[36..40].copy_from_slice(&checksum.to_le_bytes());
+    fs::write(segment, &bytes).unwrap();
+
+    assert_refused(
+        place.builder().open(),
+        ErrorKind::Config,
+        "format version 200",
+    );
+    assert!(fs::read(segment).unwrap() == bytes);
+}
