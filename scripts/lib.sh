@@ -1,6 +1,8 @@
 # Shared by the set-up scripts. Source it; it changes nothing by itself.
 
 cache=${PAGEWAKE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/pagewake}
+# The prebuilt RocksDB: the same version as the source that librocksdb-sys bundles.
+rocksdb=rocksdb-11.8.1
 
 as_root() {
   if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi

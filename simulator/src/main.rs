@@ -22,7 +22,7 @@ struct Arguments {
     /// Run the script in this file instead
     #[arg(long, conflicts_with_all = ["seed", "seeds", "cycles"])]
     script: Option<PathBuf>,
-    /// Compare pages with SQLite on the reference file system instead
+    /// Run the checks on the reference file system instead
     #[arg(long, conflicts_with = "script")]
     reference: bool,
     /// Leave a failing script as long as it is
@@ -40,7 +40,12 @@ fn main() -> anyhow::Result<ExitCode> {
     let mut total = Tally::default();
     for seed in (arguments.seed..).take(arguments.seeds as usize) {
         if arguments.reference {
-            total.add(&reference::compare_pages(seed).with_context(|| format!("seed {seed}"))?);
+            for check in [
+                reference::compare_pages,
+                reference::append_through_power_cuts,
+            ] {
+                total.add(&check(seed).with_context(|| format!("seed {seed}"))?);
+            }
             continue;
         }
         let script = Script::generate(seed);

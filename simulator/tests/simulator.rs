@@ -72,3 +72,17 @@ fn every_page_equals_plain_sqlites_on_the_reference_file_system() {
         reference::compare_pages(seed).unwrap_or_else(|failure| panic!("seed {seed}: {failure:#}"));
     }
 }
+
+#[test]
+fn a_sqlite_file_sink_gets_each_row_once_through_power_cuts() {
+    for seed in 0..12 {
+        let tally = reference::append_through_power_cuts(seed);
+        assert_ne!(
+            tally.unwrap(),
+            Default::default(),
+            "seed {seed} met no power cut"
+        );
+    }
+    let planted = simulate(Some(Fault::CursorApart), &["--reference", "--seeds", "12"]);
+    assert!(String::from_utf8_lossy(&planted.stderr).contains("exactly once"));
+}

@@ -1,6 +1,7 @@
 //! Plain SQLite on a file system that loses power, as a second opinion on every page.
 
 mod files;
+mod sink;
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -13,6 +14,7 @@ use pagewake::rusqlite::{Connection, OpenFlags};
 use tempfile::TempDir;
 
 pub use self::files::{VFS, Volume};
+pub use self::sink::append_through_power_cuts;
 use crate::Tally;
 use crate::model::observe;
 use crate::workload::{self, ROLLBACK_MODES, SCHEMA, Settings, Statement, pick};

@@ -8,18 +8,13 @@ use pagewake_etl::{Job, RunOptions};
 
 use super::{Stop, World};
 
+/// Without its key the sink's table would take a row twice.
 const JOB: &str = "
-data_receiver:
-  - data_receiver_name: events
-    protocol: sql
-    poll_interval: 1
-    connections: [{ database_url: 'sqlite:///source.db' }]
-    streams:
-      - asset: a
-        stream_type: b
-        table: copied
-        query: SELECT id FROM events WHERE id > :id ORDER BY id LIMIT 5
-        state_fields: [{ column_name: id, data_type: integer }]
+systems: { source: { path: source.db } }
+pipes:
+  - name: events
+    source: { type: sql, system: source, table: events, blacklist: [id], updated_column: n, fetch_size: 5 }
+    sink: { table: copied, load: append }
 ";
 
 pub struct Copying {
@@ -41,9 +36,9 @@ impl Copying {
     fn grow_source(&mut self, rows: u32) -> Result<Job> {
         self.source_rows += rows;
         Connection::open(self.directory.join("source.db"))?.execute_batch(&format!(
-            "PRAGMA synchronous = OFF; CREATE TABLE IF NOT EXISTS events (id INTEGER PRIMARY KEY);
+            "PRAGMA synchronous = OFF; CREATE TABLE IF NOT EXISTS events (id INTEGER PRIMARY KEY, n INTEGER);
              WITH RECURSIVE s(i) AS (VALUES (1) UNION ALL SELECT i + 1 FROM s LIMIT {})
-             INSERT OR IGNORE INTO events SELECT i FROM s",
+             INSERT OR IGNORE INTO events SELECT i, i FROM s",
             self.source_rows
         ))?;
         Ok(Job::parse(JOB, &self.directory)?)
@@ -51,7 +46,7 @@ impl Copying {
 
     /// The store must have the source's first rows, each once.
     pub fn check(&self, db: &Connection) -> Result<(), Stop> {
-        let counts = "SELECT count(*), count(DISTINCT id), ifnull(max(id), 0) FROM copied";
+        let counts = "SELECT count(*), count(DISTINCT n), ifnull(max(n), 0) FROM copied";
         let (rows, distinct, last): (u32, u32, u32) =
             match db.table_exists(Some("main"), "copied")? {
                 true => db.query_row(counts, [], |row| row.try_into())?,
@@ -59,7 +54,10 @@ impl Copying {
             };
         if rows != distinct || rows != last || rows < self.acknowledged_rows {
             let wanted = self.acknowledged_rows;
-            return Err(anyhow!("exactly once: {rows} rows, {distinct} distinct, up to id {last}, of {wanted} or more").into());
+            return Err(anyhow!(
+                "exactly once: {rows} rows, {distinct} distinct, up to {last}, of {wanted} or more"
+            )
+            .into());
         }
         Ok(())
     }

@@ -99,7 +99,12 @@ impl Node {
 
     pub fn state(&mut self, settings: &Settings) -> Result<State, Stop> {
         let db = self.line(Line::Both, settings)?;
-        Ok([observe(db, "main")??, observe(db, "o")??])
+        let [first, second] = [observe(db, "main")?, observe(db, "o")?];
+        // integrity_check reports a failed read as a fault of the database.
+        if !self.is_sound() {
+            return Err(Stop::Store("the store stopped while it was read".into()));
+        }
+        Ok([first?, second?])
     }
 
     pub fn kill(&mut self) {

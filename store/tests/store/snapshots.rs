@@ -246,7 +246,7 @@ fn a_current_directory_replays_only_its_missing_tail() {
     };
     assert!(matches!(open(), [0, 1..2000]));
     place.lose_directory();
-    assert!(matches!(open(), [1_000_000.., 1..2000]));
+    assert!(matches!(open(), [1_000_000..2_000_000, 1..2000]));
 }
 
 #[test]

@@ -1,0 +1,1 @@
+CALL p({{ message.a.b[0] }}, '{{ item.x }}', ?, {{ message.$ }})
