@@ -193,7 +193,15 @@ impl World {
                 Ordering::Relaxed,
             );
         });
-        let mut node = Node::new(builder.open()?, process.clone(), directory);
+        let store = match builder.clone().open() {
+            // A dead primary's late append looks like a sign of life, once.
+            Err(error) if error.kind() == ErrorKind::Busy && self.ground.setup.network => {
+                slots.store(0, Ordering::Relaxed);
+                builder.open()?
+            }
+            opened => opened?,
+        };
+        let mut node = Node::new(store, process.clone(), directory);
         let tail = node
             .store
             .position()
