@@ -51,7 +51,7 @@ impl Follower {
             Ok(bases)
         })?;
         if site.lock().is_some() {
-            site.remember(&follower.tip())?;
+            (site.remember(&follower.tip())).inspect_err(|_| follower.replica.shut_down())?;
         }
         Ok(follower)
     }

@@ -67,13 +67,19 @@ pub fn prepare(site: &Site, claim: Claim) -> Result<Writing> {
 
 /// Takes over, unless a live primary stands in the way of [`Claim::IfFree`].
 pub fn claim(mut follower: Follower, writing: Writing, claim: Claim) -> Result<Store> {
+    // A flush in the background would keep the directory locked against the next attempt.
+    let recorder = contend(&mut follower, claim).inspect_err(|_| follower.replica.shut_down())?;
+    start(follower, writing, recorder)
+}
+
+fn contend(follower: &mut Follower, claim: Claim) -> Result<Arc<Recorder>> {
     let (mut watch, site) = (Watch::default(), follower.site.clone());
     let environment = &site.settings.environment;
     let mut answered_at = environment.uptime();
-    let recorder = loop {
+    loop {
         let verdict = match claim {
             Claim::Now => follower.catch_up().map(|()| Verdict::Free),
-            Claim::IfFree => watch.look(&mut follower, &mut |_| {}),
+            Claim::IfFree => watch.look(follower, &mut |_| {}),
         };
         let verdict = match verdict {
             Err(error)
@@ -99,14 +105,13 @@ pub fn claim(mut follower: Follower, writing: Writing, claim: Claim) -> Result<S
                 ));
             }
             Verdict::Silent => {}
-            Verdict::Free => match hand_off(&follower)? {
-                Some(recorder) => break recorder,
-                None if claim == Claim::Now => ask_to_step_down(&follower)?,
+            Verdict::Free => match hand_off(follower)? {
+                Some(recorder) => return Ok(recorder),
+                None if claim == Claim::Now => ask_to_step_down(follower)?,
                 None => {}
             },
         }
-    };
-    start(follower, writing, recorder)
+    }
 }
 
 /// Appends a handoff at the follower's tip. `None` if the log has grown meanwhile.
@@ -143,10 +148,12 @@ pub fn hand_off(follower: &Follower) -> Result<Option<Arc<Recorder>>> {
 /// Turns a follower whose handoff is in the log into a store.
 pub fn start(follower: Follower, writing: Writing, recorder: Arc<Recorder>) -> Result<Store> {
     let (site, head) = (follower.site, recorder.durable());
-    site.remember(&head)?;
-    if let Some(url) = &site.settings.snapshots {
-        Shelf::choose(&*site.log, url, head.store)?;
-    }
+    let settle_in = || {
+        site.remember(&head)?;
+        let mut chosen = site.settings.snapshots.iter();
+        chosen.try_for_each(|url| Shelf::choose(&*site.log, url, head.store))
+    };
+    settle_in().inspect_err(|_| follower.replica.shut_down())?;
     let primary = Primary::new(site.clone(), follower.replica, recorder, writing)?;
     if site.log.lease().is_some() && site.settings.tuning.timers {
         runtime::handle().spawn(keep_lease(

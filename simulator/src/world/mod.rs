@@ -119,7 +119,7 @@ pub fn run(script: &Script) -> Result<Tally> {
         for (number, step) in (1..).zip(script.steps.iter().chain(&ending)) {
             world
                 .perform(step)
-                .with_context(|| format!("step {number}, {:.200}", format!("{step:?}")))?;
+                .with_context(|| format!("step {number}, {:.60}", format!("{step:?}")))?;
         }
         world.tally.count("seeds");
         Ok(world.tally)
