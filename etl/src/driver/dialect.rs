@@ -24,6 +24,11 @@ pub(crate) trait Dialect: Sync {
     /// Stands for the statement's value `number`, counted from 1.
     fn placeholder(&self, number: usize, value: Value<'_>) -> String;
 
+    /// The same for a procedure's OUT or INOUT parameter, which no expression can stand for.
+    fn output_placeholder(&self, number: usize, value: Value<'_>) -> String {
+        self.placeholder(number, value)
+    }
+
     /// Whether a placeholder can be repeated without giving its value again.
     fn numbers_placeholders(&self) -> bool {
         true

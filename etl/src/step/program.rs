@@ -175,7 +175,7 @@ impl Program {
             let values = self
                 .pre_references()
                 .map(|reference| self.resolve(reference, message, None));
-            let statement = template.bind(self.dialect, values.collect::<Result<_>>()?);
+            let statement = template.bind(self.dialect, values.collect::<Result<_>>()?, &[]);
             let slots = vec![Slot::default(); statement.values.len()];
             bound.pre_query = Some(Request {
                 statement,
@@ -297,7 +297,7 @@ impl Program {
             );
         }
         Ok(Request {
-            statement: template.bind(self.dialect, values),
+            statement: template.bind(self.dialect, values, &slots),
             slots,
             labels: self.labels,
         })

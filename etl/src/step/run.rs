@@ -70,7 +70,7 @@ impl Program {
             // A `pre_query` may create what the statement needs.
             Sql::Fixed(template) if self.pre_query.is_none() => {
                 let nulls = vec![OwnedValue::Null; template.placeholders.len()];
-                tx.validate(&template.bind(self.dialect, nulls))
+                tx.validate(&template.bind(self.dialect, nulls, &[]))
                     .map_err(Error::blame_job)
             }
             _ => Ok(()),

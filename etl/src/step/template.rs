@@ -2,7 +2,7 @@
 
 use super::Reference;
 use crate::binder::{self, Statement, Token};
-use crate::driver::Dialect;
+use crate::driver::{Dialect, Direction, Slot};
 use crate::error::{Error, Result};
 use crate::value::OwnedValue;
 
@@ -103,17 +103,21 @@ impl Template {
         .contains(&self.verb.as_str())
     }
 
-    /// With one value for each placeholder.
-    pub fn bind(&self, dialect: &dyn Dialect, values: Vec<OwnedValue>) -> Statement {
+    /// With one value for each placeholder. Those past the end of `slots` are inputs.
+    pub fn bind(
+        &self,
+        dialect: &dyn Dialect,
+        values: Vec<OwnedValue>,
+        slots: &[Slot],
+    ) -> Statement {
         let mut sql = self.pieces[0].clone();
         for (index, (value, piece)) in values.iter().zip(&self.pieces[1..]).enumerate() {
+            let placeholder = match slots.get(index).map(|slot| slot.direction) {
+                None | Some(Direction::In) => dialect.placeholder(index + 1, value.borrow()),
+                Some(_) => dialect.output_placeholder(index + 1, value.borrow()),
+            };
             // The spaces keep it from running into a word or a digit.
-            sql.extend([
-                " ",
-                &dialect.placeholder(index + 1, value.borrow()),
-                " ",
-                piece,
-            ]);
+            sql.extend([" ", &placeholder, " ", piece]);
         }
         Statement { sql, values }
     }
@@ -167,7 +171,7 @@ mod tests {
             .collect();
         assert_eq!(paths, ["a/0", "it is"]);
         assert_eq!(
-            template.bind(&Sqlite, vec![OwnedValue::Null; 2]).sql,
+            template.bind(&Sqlite, vec![OwnedValue::Null; 2], &[]).sql,
             "SELECT '{{1,2}}',  ?1 1,  ?2  -- {{ message.b }}"
         );
     }

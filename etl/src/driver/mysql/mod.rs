@@ -58,6 +58,10 @@ impl Dialect for Mysql {
         }
     }
 
+    fn output_placeholder(&self, _: usize, _: Value<'_>) -> String {
+        "?".to_owned()
+    }
+
     fn numbers_placeholders(&self) -> bool {
         false
     }

@@ -22,7 +22,6 @@ fn each_row_runs_once_through_kills(engine: Engine) {
         site.db.series(500)
     ));
     site.sandbox.ok(&["sync", &site.db.url(), "s"]);
-    site.store(TOTALS);
     let mut random = fastrand::Rng::with_seed(70 + engine as u64);
 
     site.pipe("type: sql, system: db, table: t, fetch_size: 5", COUNT);
