@@ -15,11 +15,13 @@ pub type State = [Contents; 2];
 
 /// Reads a database that must pass `integrity_check`. What jobs write is checked apart.
 pub fn observe(db: &Connection, schema: &str) -> pagewake::Result<Result<Contents>> {
+    // First, since FTS5 checks its integrity against what this connection last read.
+    let contents = read(db, schema)?;
     let verdict: String = db.query_row(&format!("PRAGMA {schema}.integrity_check"), [], |row| {
         row.get(0)
     })?;
     Ok(match verdict.as_str() {
-        "ok" => Ok(read(db, schema)?),
+        "ok" => Ok(contents),
         fault => Err(anyhow::anyhow!(
             "promise 7: {schema} fails integrity_check: {fault}"
         )),

@@ -128,7 +128,7 @@ impl Script {
             network: rng.bool(),
             slot_bytes: pick(rng, &[700, 4 << 10, 64 << 10]),
             record_bytes: pick(rng, &[4 << 10, 16 << 10, 4 << 20]),
-            dirty_bytes: pick(rng, &[48 << 10, 256 << 10, 32 << 20]),
+            dirty_bytes: pick(rng, &[24 << 10, 256 << 10, 32 << 20]),
             snapshot_tail_bytes: pick(rng, &[60 << 10, 400 << 10, 1 << 40]),
             cache_bytes: pick(rng, &[0, 64 << 10, 4 << 20]),
             background_odds: pick(rng, &[3, 40, 100_000]),
@@ -162,7 +162,22 @@ impl Script {
             14..36 => vec![arm(rng, &anywhere), transact(rng), transact(rng)],
             36..40 => vec![arm(rng, &anywhere), Step::Upkeep(workload::upkeep(rng))],
             40..44 => vec![arm(rng, &[Site::Shelf, Site::Log]), Step::Snapshot],
-            44..46 => vec![arm(rng, &[Site::Log]), Step::Copy(rng.u32(1..40))],
+            44..46 => {
+                let trap = Trap {
+                    site: Site::Vfs,
+                    after: rng.u32(..500),
+                    effect: Effect::Crash,
+                };
+                let traps = [
+                    Step::Arm(trap, recovery(rng, network)),
+                    arm(rng, &[Site::Log]),
+                ];
+                vec![
+                    pick(rng, &traps),
+                    Step::Copy(rng.u32(20..60)),
+                    Step::Copy(1),
+                ]
+            }
             46..48 => vec![
                 arm(rng, &anywhere),
                 Step::Configure(Settings::random(rng)),

@@ -130,16 +130,18 @@ fn compare(
         );
         let file = scratch.join("export.db");
         store.export(name, &file)?;
-        let (found, expected) = (std::fs::read(&file)?, volume.bytes(name));
+        let (found, mut expected) = (std::fs::read(&file)?, volume.bytes(name));
         std::fs::remove_file(file)?;
+        let size = |name| theirs.pragma_query_value(Some(schema), name, |row| row.get::<_, u32>(0));
+        let page_bytes = size("page_size")?;
+        // SQLite does not sync a commit's truncation, so a power cut can bring the old end back.
+        expected.truncate((size("page_count")? * page_bytes) as usize);
         ensure!(
             found.len() == expected.len(),
             "{name} has {} bytes, not {}",
             found.len(),
             expected.len()
         );
-        let page_bytes: u32 =
-            theirs.pragma_query_value(Some(schema), "page_size", |row| row.get(0))?;
         let free = free_leaves(&expected, page_bytes as usize);
         let pages = found
             .chunks(page_bytes as usize)
