@@ -1,24 +1,44 @@
 # Each target installs what it lacks.
-.PHONY: build demo test lint bench setup servers
+.PHONY: build demo failover-demo test lint check-install simulate fuzz bench dist setup servers
 
 build: setup
-	cargo build --release --locked -p pagewake-cli
+	cargo build --release --locked -p pagewake-cli -p pagewake-ext
 
 demo: setup
-	cargo build --locked -p pagewake-cli
+	cargo build --locked -p pagewake-cli -p pagewake-ext
 	scripts/demo target/debug/pagewake
+
+failover-demo: setup servers
+	cargo build --locked -p pagewake-cli -p pagewake-ext
+	scripts/failover-demo target/debug/pagewake
 
 test: setup servers
 	cargo test --locked --workspace
 	scripts/cargo-without-batch-atomic test --locked --workspace --test store
+	cargo build --locked --workspace --all-targets --features libfuzzer
 
-lint: setup
+lint: setup servers
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	scripts/lint-python
+
+check-install: setup
+	scripts/check-install
+
+# CYCLES is how many crash-and-recover cycles to run, and SEED the first seed.
+simulate: setup
+	cargo run --locked -p pagewake-simulator -- --seed $(or $(SEED),0) --seeds 1000000 --cycles $(or $(CYCLES),10000)
+
+# SECONDS is the time for each target, and TARGETS picks some.
+fuzz: setup
+	scripts/fuzz $(or $(SECONDS),60) $(TARGETS)
 
 # GROUPS picks benchmarks (`all` adds the long ones), and JSON names a file for the ratios.
 bench: setup servers
 	scripts/bench $(GROUPS) $(if $(JSON),--json $(abspath $(JSON)))
+
+dist: setup
+	scripts/dist
 
 setup:
 	@scripts/setup

@@ -38,3 +38,15 @@ conda_install() {
   "$conda" create -q -y -p "$prefix" --override-channels -c conda-forge "$1" >/dev/null || return 1
   touch "$prefix/.complete"
 }
+
+# Installs packages from PyPI into a virtual environment, the first argument.
+pip_install() {
+  local venv=$1
+  shift
+  [ ! -e "$venv/.complete" ] || return 0
+  echo "setup: installing $* from PyPI" >&2
+  python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
+  python3 -m venv --clear "$venv"
+  "$venv/bin/pip" install -q --disable-pip-version-check "$@"
+  touch "$venv/.complete"
+}
