@@ -199,7 +199,7 @@ pub(crate) fn store_error(error: rusqlite::Error) -> Error {
 }
 
 /// An error and its causes on one line, for clients whose own message leaves them out.
-#[cfg(feature = "postgresql")]
+#[cfg(any(feature = "postgresql", feature = "_rest"))]
 pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
     let chain = std::iter::successors(Some(error), |error| error.source());
     chain

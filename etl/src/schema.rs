@@ -90,7 +90,12 @@ impl TableName {
     }
 
     /// From a catalog's row that starts with a schema, or NULL for the connection's own, and a name.
-    #[cfg(any(feature = "postgresql", feature = "mysql"))]
+    #[cfg(any(
+        feature = "postgresql",
+        feature = "mysql",
+        feature = "mssql",
+        feature = "oracle"
+    ))]
     pub fn from_row(row: &[crate::value::OwnedValue]) -> Self {
         Self {
             schema: Some(row[0].to_text()).filter(|schema| !schema.is_empty()),

@@ -177,7 +177,12 @@ impl fmt::Display for Value<'_> {
 }
 
 /// The 64-bit float that prints as this one does: 0.1 stays 0.1.
-#[cfg(any(feature = "postgresql", feature = "mysql"))]
+#[cfg(any(
+    feature = "postgresql",
+    feature = "mysql",
+    feature = "mssql",
+    feature = "oracle"
+))]
 pub(crate) fn widen(single: f32) -> f64 {
     single.to_string().parse().unwrap_or(single.into())
 }

@@ -36,6 +36,30 @@ fn decode(text: &str) -> Option<String> {
     (!text.is_empty()).then(|| percent_decode_str(text).decode_utf8_lossy().into_owned())
 }
 
+/// Reads `name=value;name={va;ue}`, as Microsoft's JDBC URLs have them.
+fn semicolon_options(mut rest: &str) -> Option<Vec<(String, String)>> {
+    let mut options = Vec::new();
+    while !rest.trim().is_empty() {
+        let (name, after) = rest
+            .split_once('=')
+            .filter(|(name, _)| !name.contains(';'))?;
+        let value;
+        (value, rest) = match after.strip_prefix('{') {
+            Some(braced) => braced
+                .split_once("};")
+                .or(braced.strip_suffix('}').map(|value| (value, "")))?,
+            None => after.split_once(';').unwrap_or((after, "")),
+        };
+        let value = if after.starts_with('{') {
+            value.replace("}}", "}")
+        } else {
+            value.to_owned()
+        };
+        options.push((name.trim().to_owned(), value));
+    }
+    Some(options)
+}
+
 impl Address {
     /// The database that a URL is for, in lower case; `None` if it is no URL.
     pub fn scheme_of(url: &str) -> Option<String> {
@@ -77,9 +101,22 @@ impl Address {
             Some(at) => (&rest[..at], &rest[at + 1..]),
             None => (rest, ""),
         };
-        let options = url::form_urlencoded::parse(query.as_bytes())
+        let mut options: Vec<_> = url::form_urlencoded::parse(query.as_bytes())
             .into_owned()
             .collect();
+        let rest = match rest
+            .split_once(';')
+            .filter(|_| jdbc.is_some() && scheme == "sqlserver")
+        {
+            Some((server, properties)) => {
+                options.extend(
+                    semicolon_options(properties)
+                        .ok_or_else(|| malformed("has a property that is not name=value"))?,
+                );
+                server
+            }
+            None => rest,
+        };
         let mut address = Self {
             scheme,
             options,
@@ -131,8 +168,30 @@ impl Address {
             .map(|(_, value)| value)
     }
 
+    /// A setting that may be a key, or an option under that name or its `alias`.
+    #[cfg(any(feature = "_rest", feature = "oracle"))]
+    pub fn setting(
+        &mut self,
+        fields: &crate::job::Fields<'_>,
+        key: &str,
+        alias: &str,
+    ) -> Result<Option<String>> {
+        match (fields.text(key)?, self.take(&[key, alias])) {
+            (Some(own), Some(option)) if own != option => Err(fields.error_at(
+                key,
+                format!("{key:?} contradicts \"database_url\"; keep one"),
+            )),
+            (own, option) => Ok(own.or(option).filter(|value| !value.is_empty())),
+        }
+    }
+
     /// Reads an option that asks for TLS. Whichever way it is asked for, the server is verified.
-    #[cfg(any(feature = "postgresql", feature = "mysql"))]
+    #[cfg(any(
+        feature = "postgresql",
+        feature = "mysql",
+        feature = "mssql",
+        feature = "oracle"
+    ))]
     pub fn take_ssl(&mut self, names: &[&str]) -> Result<()> {
         for name in names {
             let Some(mode) = self.take(&[name]) else {
@@ -161,7 +220,13 @@ impl Address {
     }
 
     /// Reads `connect_timeout`, in seconds.
-    #[cfg(any(feature = "postgresql", feature = "mysql"))]
+    #[cfg(any(
+        feature = "postgresql",
+        feature = "mysql",
+        feature = "mssql",
+        feature = "oracle",
+        feature = "odbc"
+    ))]
     pub fn take_connect_timeout(&mut self) -> Result<std::time::Duration> {
         let seconds = self.take(&["connect_timeout"]).map_or(Ok(30), |text| {
             text.parse::<std::num::NonZeroU32>().map(Into::into)
@@ -215,6 +280,10 @@ mod tests {
             (
                 "jdbc:mysql://h:3307/d?user=u&password=p@q",
                 "mysql|u|p@q|h|3307|d",
+            ),
+            (
+                "jdbc:sqlserver://h:7;databaseName=d;password={a;b}}};user=u;",
+                "sqlserver|u|a;b}|h|7|",
             ),
             ("sqlite+pysqlite:///a.db", "sqlite|||||a.db"),
             ("sqlite:////var/a.db", "sqlite|||||/var/a.db"),

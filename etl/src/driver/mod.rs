@@ -11,17 +11,31 @@
 //! is what makes the engine try again from the saved cursor.
 
 mod address;
+#[cfg(feature = "bigquery")]
+mod bigquery;
 mod dialect;
 #[cfg(feature = "firebird")]
 mod firebird;
+#[cfg(any(feature = "odbc", feature = "mssql"))]
+mod kerberos;
+#[cfg(feature = "kusto")]
+mod kusto;
+#[cfg(feature = "mssql")]
+mod mssql;
 #[cfg(feature = "mysql")]
 mod mysql;
+#[cfg(feature = "odbc")]
+mod odbc;
+#[cfg(feature = "oracle")]
+mod oracle;
 #[cfg(feature = "postgresql")]
 mod postgresql;
 mod request;
+#[cfg(feature = "_rest")]
+mod rest;
 pub(crate) mod sqlite;
 mod system;
-#[cfg(feature = "firebird")]
+#[cfg(feature = "_typed")]
 mod typed;
 #[cfg(any(feature = "firebird", feature = "oracle"))]
 mod upper_case;
@@ -61,6 +75,16 @@ pub(crate) enum Use {
     Step,
 }
 
+#[cfg(not(all(
+    feature = "postgresql",
+    feature = "mysql",
+    feature = "mssql",
+    feature = "oracle",
+    feature = "kusto",
+    feature = "bigquery",
+    feature = "firebird",
+    feature = "odbc"
+)))]
 const fn absent(
     names: &'static [&'static str],
     keys: &'static [&'static str],
@@ -73,7 +97,25 @@ const fn absent(
     }
 }
 
-const NO_DRIVER: &str = "this version of Pagewake has no driver for it";
+// Known to every build, so that one without the driver names the feature and not an unknown key.
+const ORACLE_KEYS: &[&str] = &["service_name", "sid"];
+const KUSTO_KEYS: &[&str] = &[
+    "azure_ad_client_id",
+    "azure_ad_client_secret",
+    "azure_ad_tenant_id",
+    "azure_user_msi",
+    "kusto_endpoint",
+    "azure_ad_authority_host",
+    "azure_msi_endpoint",
+];
+const BIGQUERY_KEYS: &[&str] = &[
+    "gcloud_b64_credentials",
+    "bigquery_project_id",
+    "bigquery_dataset",
+    "bigquery_location",
+    "bigquery_endpoint",
+    "gcloud_token_endpoint",
+];
 
 pub(crate) const DATABASES: &[Database] = &[
     sqlite::DATABASE,
@@ -93,26 +135,37 @@ pub(crate) const DATABASES: &[Database] = &[
         &[],
         "this build lacks the cargo feature `mysql`",
     ),
-    absent(&["mssql", "sqlserver"], &[], NO_DRIVER),
-    absent(&["oracle"], &["service_name", "sid"], NO_DRIVER),
+    #[cfg(feature = "mssql")]
+    mssql::DATABASE,
+    #[cfg(not(feature = "mssql"))]
+    absent(
+        &["mssql", "sqlserver"],
+        &[],
+        "this build lacks the cargo feature `mssql`",
+    ),
+    #[cfg(feature = "oracle")]
+    oracle::DATABASE,
+    #[cfg(not(feature = "oracle"))]
+    absent(
+        &["oracle"],
+        ORACLE_KEYS,
+        "this build lacks the cargo feature `oracle`",
+    ),
+    #[cfg(feature = "kusto")]
+    kusto::DATABASE,
+    #[cfg(not(feature = "kusto"))]
     absent(
         &["kustosql"],
-        &[
-            "azure_ad_client_id",
-            "azure_ad_client_secret",
-            "azure_ad_tenant_id",
-            "azure_user_msi",
-        ],
-        NO_DRIVER,
+        KUSTO_KEYS,
+        "this build lacks the cargo feature `kusto`",
     ),
+    #[cfg(feature = "bigquery")]
+    bigquery::DATABASE,
+    #[cfg(not(feature = "bigquery"))]
     absent(
         &["bigquery"],
-        &[
-            "gcloud_b64_credentials",
-            "bigquery_project_id",
-            "bigquery_dataset",
-        ],
-        NO_DRIVER,
+        BIGQUERY_KEYS,
+        "this build lacks the cargo feature `bigquery`",
     ),
     #[cfg(feature = "firebird")]
     firebird::DATABASE,
@@ -122,7 +175,10 @@ pub(crate) const DATABASES: &[Database] = &[
         &[],
         "this build lacks the cargo feature `firebird`",
     ),
-    absent(&["odbc"], &[], NO_DRIVER),
+    #[cfg(feature = "odbc")]
+    odbc::DATABASE,
+    #[cfg(not(feature = "odbc"))]
+    absent(&["odbc"], &[], "this build lacks the cargo feature `odbc`"),
 ];
 
 /// One configured database.
@@ -265,6 +321,11 @@ pub(crate) trait Transaction {
         )
     }
 
+    /// False where only the connection can tell that [`Driver::has_transactions`] was wrong.
+    fn can_roll_back(&self) -> bool {
+        true
+    }
+
     /// Writes a batch, leaving alone the rows that it would not change, and counts the others.
     fn write(&mut self, target: &Target, batch: &Batch) -> Result<u64>;
 
@@ -329,7 +390,12 @@ pub(crate) trait Transaction {
 }
 
 /// A catalog's estimate of a table's rows, unless there is none or the table is small enough to count.
-#[cfg(any(feature = "postgresql", feature = "mysql"))]
+#[cfg(any(
+    feature = "postgresql",
+    feature = "mysql",
+    feature = "mssql",
+    feature = "oracle"
+))]
 fn estimate_or_count(
     tx: &mut dyn Transaction,
     table: &TableName,
@@ -342,7 +408,7 @@ fn estimate_or_count(
     }
 }
 
-#[cfg(any(feature = "postgresql", feature = "mysql"))]
+#[cfg(any(feature = "postgresql", feature = "mysql", feature = "_rest"))]
 #[allow(
     deprecated,
     reason = "the provider that rustls prefers takes minutes to compile"

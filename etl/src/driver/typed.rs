@@ -102,6 +102,23 @@ impl<'a> Typed<'a> {
         Some(Self::Instant(zoned.ok()?.naive_utc()))
     }
 
+    #[cfg(any(feature = "odbc", feature = "oracle", feature = "kusto"))]
+    pub fn into_owned(self) -> Typed<'static> {
+        match self {
+            Self::Null => Typed::Null,
+            Self::Bool(b) => Typed::Bool(b),
+            Self::Int(n) => Typed::Int(n),
+            Self::Float(x) => Typed::Float(x),
+            Self::Decimal(text) => Typed::Decimal(text.into_owned().into()),
+            Self::Text(text) => Typed::Text(text.into_owned().into()),
+            Self::Bytes(bytes) => Typed::Bytes(bytes.into_owned().into()),
+            Self::Date(date) => Typed::Date(date),
+            Self::Time(time) => Typed::Time(time),
+            Self::Timestamp(at) => Typed::Timestamp(at),
+            Self::Instant(at) => Typed::Instant(at),
+        }
+    }
+
     /// When it is, with a date at its midnight.
     pub fn date_time(&self) -> Option<NaiveDateTime> {
         match *self {
@@ -187,14 +204,16 @@ impl<'a> Rows<'a> {
 }
 
 /// A value as it reaches the engine.
-#[cfg(test)]
+#[cfg(any(test, feature = "bigquery"))]
 pub(super) fn spelled(value: Typed<'_>) -> String {
     let mut text = String::new();
     let mut emit = |batch: Batch| {
         text = batch.get(0, 0).to_text().into_owned();
         Ok(())
     };
-    Rows::new(1, 1, &mut emit).push(value, Type::Any).unwrap();
+    Rows::new(1, 1, &mut emit)
+        .push(value, Type::Any)
+        .expect("this emit takes every batch");
     text
 }
 

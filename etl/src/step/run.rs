@@ -124,6 +124,11 @@ impl Program {
             refuse_commits(bound)?;
             let mut errors = Vec::new();
             let committed = lease.write(|tx| {
+                if !tx.can_roll_back() {
+                    return Err(Error::config(
+                        "\"rollback_on_error\" needs transactions, and this database has none",
+                    ));
+                }
                 errors = self.items_in(tx, bound)?;
                 errors.first().cloned().map_or(Ok(()), Err)
             });

@@ -149,7 +149,7 @@ fn is_native_placeholder(dialect: &dyn Dialect, token: Token, text: &str) -> boo
         ("sqlite", Token::Parameter) => true,
         ("sqlite", Token::Symbol) => ["?", "@", "$"].contains(&text),
         ("postgresql", Token::Symbol) => text == "$",
-        ("mysql", Token::Symbol) => text == "?",
+        ("mysql" | "firebird" | "odbc", Token::Symbol) => text == "?",
         _ => false,
     }
 }

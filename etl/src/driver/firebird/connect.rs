@@ -16,6 +16,7 @@ use crate::job::Fields;
 
 const LOCK_WAIT_SECONDS: u32 = 50;
 
+#[derive(Clone)]
 struct Server {
     attachment: RustFbClientAttachmentConfig,
     charset: Charset,
@@ -68,20 +69,40 @@ impl Driver for Server {
     }
 
     fn connect(&self) -> Result<Box<dyn Session>> {
-        let mut client = RustFbClient::new(self.charset.clone());
-        let database = client.attach_database(&self.attachment, D3, false);
-        let database = database.map_err(|error| explain(error).blame_job())?;
-        Ok(Box::new(Attachment { client, database }))
+        Ok(Box::new(Attachment::open(self.clone())?))
     }
 }
 
 pub(super) struct Attachment {
     pub client: RustFbClient,
     pub database: DbHandle,
+    /// The error after which the client and the server are out of step.
+    pub spoiled: Option<Error>,
+    server: Server,
+}
+
+impl Attachment {
+    fn open(server: Server) -> Result<Self> {
+        let mut client = RustFbClient::new(server.charset.clone());
+        let database = client.attach_database(&server.attachment, D3, false);
+        Ok(Self {
+            database: database.map_err(|error| explain(error).blame_job())?,
+            client,
+            spoiled: None,
+            server,
+        })
+    }
+
+    pub fn usable(&self) -> Result<()> {
+        self.spoiled.clone().map_or(Ok(()), Err)
+    }
 }
 
 impl Session for Attachment {
     fn transact(&mut self, access: Access, work: Work<'_>) -> Result<()> {
+        if self.spoiled.is_some() {
+            *self = Self::open(self.server.clone())?;
+        }
         let (data_access, isolation) = match access {
             Access::Read => (TrDataAccessMode::ReadOnly, TrIsolationLevel::Concurrency),
             Access::Write => (

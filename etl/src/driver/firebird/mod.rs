@@ -3,6 +3,7 @@
 mod catalog;
 mod connect;
 mod convert;
+mod perform;
 mod probe;
 mod transaction;
 

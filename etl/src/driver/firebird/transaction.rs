@@ -1,20 +1,24 @@
 //! Streams rows out of Firebird and writes batches into it.
 
-use rsfbclient_core::{Dialect::D3, FirebirdClientSqlOps, FreeStmtOp, SqlType, StmtType, TrOp};
+use rsfbclient_core::{
+    Dialect::D3, FbError, FirebirdClientSqlOps, FreeStmtOp, SqlType, StmtType, TrOp,
+};
 use rsfbclient_rust::{RustFbClient, TrHandle};
 
 use super::connect::Attachment;
-use super::{Firebird, catalog, convert, explain, probe};
+use super::{Firebird, catalog, convert, explain, perform, probe};
 use crate::batch::{Batch, Emit};
 use crate::binder::Statement;
 use crate::driver::typed::Rows;
-use crate::driver::{Access, Dialect, Session, Target, Transaction, WriteMode, list, upper_case};
+use crate::driver::{
+    Access, Dialect, Outcome, Request, Session, Target, Transaction, WriteMode, list, upper_case,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::schema::{Column, Table, TableName, Type};
 use crate::value::OwnedValue;
 
 type Prepared = <RustFbClient as FirebirdClientSqlOps>::StmtHandle;
-type Row = Vec<rsfbclient_core::Column>;
+pub(super) type Row = Vec<rsfbclient_core::Column>;
 
 pub(super) struct FirebirdTransaction<'a> {
     pub attachment: &'a mut Attachment,
@@ -29,6 +33,7 @@ fn parameters(values: &[OwnedValue]) -> Result<Vec<SqlType>> {
 
 impl FirebirdTransaction<'_> {
     pub fn end(&mut self, how: TrOp) -> Result<()> {
+        self.attachment.usable()?;
         let client = &mut self.attachment.client;
         client
             .transaction_operation(&mut self.handle, how)
@@ -36,12 +41,15 @@ impl FirebirdTransaction<'_> {
     }
 
     /// A prepared statement keeps its tables from being altered, so none outlives its use.
-    fn prepared<T>(
+    pub fn prepared<T>(
         &mut self,
         sql: &str,
         work: impl FnOnce(&mut Self, StmtType, &mut Prepared) -> Result<T>,
     ) -> Result<T> {
-        let Attachment { client, database } = self.attachment;
+        self.attachment.usable()?;
+        let Attachment {
+            client, database, ..
+        } = self.attachment;
         let prepared = client.prepare_statement(database, &mut self.handle, D3, sql);
         let (kind, mut statement) = prepared.map_err(explain)?;
         let result = work(self, kind, &mut statement);
@@ -53,7 +61,9 @@ impl FirebirdTransaction<'_> {
     }
 
     fn start(&mut self, statement: &mut Prepared, values: Vec<SqlType>) -> Result<u64> {
-        let Attachment { client, database } = self.attachment;
+        let Attachment {
+            client, database, ..
+        } = self.attachment;
         let changed = client.execute(database, &mut self.handle, statement, values);
         Ok(changed.map_err(explain)? as u64)
     }
@@ -66,7 +76,9 @@ impl FirebirdTransaction<'_> {
     ) -> Result<()> {
         self.prepared(sql, |tx, _, statement| {
             tx.start(statement, parameters(values)?)?;
-            let Attachment { client, database } = tx.attachment;
+            let Attachment {
+                client, database, ..
+            } = tx.attachment;
             while let Some(row) = client
                 .fetch(database, &mut tx.handle, statement)
                 .map_err(explain)?
@@ -74,6 +86,51 @@ impl FirebirdTransaction<'_> {
                 visit(row)?;
             }
             Ok(())
+        })
+    }
+
+    /// Streams the rows of a query whose `columns` have been probed.
+    pub fn select(
+        &mut self,
+        query: &Statement,
+        columns: &[Column],
+        rows: usize,
+        emit: Emit<'_>,
+    ) -> Result<()> {
+        let mut out = Rows::new(columns.len(), rows, emit);
+        self.each_row(
+            &probe::exactly(&query.sql, columns),
+            &query.values,
+            &mut |row| {
+                let mut cells = row.into_iter().zip(columns);
+                cells.try_for_each(|(cell, column)| {
+                    out.push(convert::value(cell.value, column.ty), column.ty)
+                })
+            },
+        )?;
+        out.finish()
+    }
+
+    /// Runs a statement that gives one row without a cursor.
+    pub fn single_row(&mut self, statement: &Statement) -> Result<Row> {
+        let values = parameters(&statement.values)?;
+        self.prepared(&statement.sql, |tx, _, prepared| {
+            let Attachment {
+                client, database, ..
+            } = tx.attachment;
+            match client.execute2(database, &mut tx.handle, prepared, values) {
+                // The client stops reading just before the server's error. It is then one answer
+                // behind for good, and takes that error for the answer to the rollback.
+                Err(FbError::Other(message)) if message == "Fetch returned no columns" => {
+                    let cause = tx
+                        .end(TrOp::Rollback)
+                        .err()
+                        .unwrap_or_else(|| Error::failed(message));
+                    tx.attachment.spoiled = Some(cause.clone());
+                    Err(cause)
+                }
+                row => row.map_err(explain),
+            }
         })
     }
 
@@ -165,24 +222,16 @@ impl Transaction for FirebirdTransaction<'_> {
 
     fn query(&mut self, query: &Statement, rows: usize, emit: Emit<'_>) -> Result<()> {
         let columns = probe::columns(self, query)?;
-        let mut out = Rows::new(columns.len(), rows, emit);
-        self.each_row(
-            &probe::exactly(&query.sql, &columns),
-            &query.values,
-            &mut |row| {
-                row.into_iter()
-                    .zip(&columns)
-                    .try_for_each(|(cell, column)| {
-                        out.push(convert::value(cell.value, column.ty), column.ty)
-                    })
-            },
-        )?;
-        out.finish()
+        self.select(query, &columns, rows, emit)
     }
 
     fn execute(&mut self, statement: &Statement) -> Result<u64> {
         let values = parameters(&statement.values)?;
         self.prepared(&statement.sql, |tx, _, prepared| tx.start(prepared, values))
+    }
+
+    fn perform(&mut self, request: &Request, emit: Emit<'_>) -> Result<Outcome> {
+        perform::perform(self, &request.statement, emit)
     }
 
     fn write(&mut self, target: &Target, batch: &Batch) -> Result<u64> {

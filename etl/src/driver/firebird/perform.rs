@@ -1,0 +1,80 @@
+//! Runs a step's statement, of whatever kind.
+
+use rsfbclient_core::StmtType;
+
+use super::transaction::{FirebirdTransaction, Row};
+use super::{Firebird, convert, probe};
+use crate::batch::Emit;
+use crate::binder::{self, Statement, Token};
+use crate::driver::typed::Rows;
+use crate::driver::{Dialect, Outcome, Transaction};
+use crate::error::{ErrorKind, Result};
+use crate::schema::{Column, Type};
+use crate::value::OwnedValue;
+
+/// The client has to be told whether a statement without a cursor gives a row.
+fn gives_row(tx: &mut FirebirdTransaction<'_>, sql: &str) -> Result<bool> {
+    let tokens = binder::tokens(sql, Firebird.syntax()).filter(|(token, _)| *token != Token::Blank);
+    let words: Vec<String> = tokens
+        .map(|(token, text)| match token {
+            Token::Quoted => text[1..text.len() - 1].replace("\"\"", "\""),
+            _ => text.to_ascii_uppercase(),
+        })
+        .take(5)
+        .collect();
+    let (package, name) = match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["EXECUTE", "PROCEDURE", package, ".", name] => (OwnedValue::text(*package), *name),
+        ["EXECUTE", "PROCEDURE", name, ..] => (OwnedValue::Null, *name),
+        ["EXECUTE", "BLOCK", ..] => {
+            let mut tokens = binder::tokens(sql, Firebird.syntax());
+            return Ok(tokens.any(|(_, word)| word.eq_ignore_ascii_case("RETURNS")));
+        }
+        _ => return Ok(true),
+    };
+    let sql = "SELECT 1 FROM RDB$PROCEDURES WHERE RDB$PROCEDURE_NAME = ? AND RDB$PACKAGE_NAME IS NOT DISTINCT FROM ?
+               AND RDB$PROCEDURE_OUTPUTS > 0";
+    Ok(!tx
+        .texts::<1>(sql, &[OwnedValue::text(name), package])?
+        .is_empty())
+}
+
+/// Hands on a row whose types could not be probed, as the client gives it.
+fn emit_as_fetched(row: Row, columns: &mut Vec<Column>, emit: Emit<'_>) -> Result<()> {
+    if columns.is_empty() {
+        columns.extend(row.iter().map(|cell| Column::new(&*cell.name, Type::Any)));
+    }
+    let mut out = Rows::new(row.len(), 1, emit);
+    row.into_iter()
+        .try_for_each(|cell| out.push(convert::value(cell.value, Type::Any), Type::Any))
+}
+
+pub(super) fn perform(
+    tx: &mut FirebirdTransaction<'_>,
+    statement: &Statement,
+    emit: Emit<'_>,
+) -> Result<Outcome> {
+    let mut columns = Vec::new();
+    match tx.prepared(&statement.sql, |_, kind, _| Ok(kind))? {
+        StmtType::Select | StmtType::SelectForUpd => {
+            let query = Statement {
+                sql: statement.sql.trim_end().trim_end_matches(';').to_owned(),
+                values: statement.values.clone(),
+            };
+            match probe::columns(tx, &query) {
+                Ok(probed) => {
+                    tx.select(&query, &probed, usize::MAX, emit)?;
+                    columns = probed;
+                }
+                Err(error) if error.kind() != ErrorKind::Failed => return Err(error),
+                Err(_) => tx.each_row(&query.sql, &query.values, &mut |row| {
+                    emit_as_fetched(row, &mut columns, emit)
+                })?,
+            }
+        }
+        StmtType::ExecProcedure if gives_row(tx, &statement.sql)? => {
+            emit_as_fetched(tx.single_row(statement)?, &mut columns, emit)?;
+        }
+        _ => return Ok(Outcome::Changed(Some(tx.execute(statement)?))),
+    }
+    Ok(Outcome::Rows(columns))
+}
