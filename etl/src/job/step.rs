@@ -358,3 +358,29 @@ fn files(fields: &Fields<'_>) -> Result<Files> {
         charset,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pool_has_the_size_and_lifetime_that_its_keys_give() {
+        for (keys, size, minutes) in [
+            ("", 10, 5),
+            ("pool_size: small, keep_connection: true", 10, 30),
+            ("pool_size: Medium", 20, 5),
+            ("pool_size: large", 40, 5),
+            ("pool_size: '7'", 7, 5),
+            ("pool_size_by_actual_consumers: true, workers: 3", 3, 5),
+        ] {
+            let text = format!("{{ database_url: 'sqlite:///a.db', sql: SELECT 1, {keys} }}");
+            let document = Document::parse(&text, String::new(), "".as_ref()).unwrap();
+            let pool = read_file(&document).unwrap().system.unwrap();
+            assert_eq!(
+                (pool.connections, pool.lifetime.as_secs() / 60),
+                (size, minutes),
+                "{keys}"
+            );
+        }
+    }
+}

@@ -213,8 +213,12 @@ impl SqliteFile {
         }
         // The first read is what tells a database from any other file.
         connection.query_row("SELECT count(*) FROM sqlite_master", [], |_| Ok(()))?;
-        let page_size: u32 = connection.pragma_query_value(None, "page_size", |row| row.get(0))?;
-        if self.page_size.is_some_and(|wanted| wanted != page_size) {
+        // SQLCipher answers in text, and cannot read an encrypted file under any other size.
+        if let Some(wanted) = self.page_size.filter(|_| self.key.is_none())
+            && let page_size =
+                connection.pragma_query_value(None, "page_size", |row| row.get::<_, u32>(0))?
+            && page_size != wanted
+        {
             tracing::warn!(
                 "{}: pageSize applies to a new file; this one has pages of {page_size} bytes",
                 self.written_path

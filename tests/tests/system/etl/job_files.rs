@@ -169,6 +169,7 @@ fn size_nesting_and_aliases_have_limits() {
         .map(|n| format!("a{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9)))
         .collect();
     assert!(refusal(&format!("a0: &a0 x\n{laughs}")).contains("aliases written out"));
+    assert!(refusal("pipes:\n\t- name: p").contains("job:2: not valid YAML or JSON: tab"));
     assert!(refusal("# nothing\n").contains("is empty"));
 }
 

@@ -253,7 +253,7 @@ fn sqlcipher_encrypts_a_sink_and_opens_a_source() {
     );
     let job = |key: &str, pipe: &str| {
         let text = format!(
-            "store: s\nsystems: {{ safe: {{ path: safe.db, key: \"{key}\" }} }}\npipes: [{{ {pipe} }}]"
+            "store: s\nsystems: {{ safe: {{ path: safe.db, pageSize: 8192, key: \"{key}\" }} }}\npipes: [{{ {pipe} }}]"
         );
         std::fs::write(site.sandbox.path("job.yaml"), text).unwrap();
     };

@@ -402,6 +402,15 @@ fn mariadb_names_columns_as_asked_and_cannot_roll_back_ddl() {
     assert_eq!(target.ids(), [1]);
 }
 
+#[test]
+fn a_mariadb_procedure_gives_its_rows_to_a_query_and_can_fail_after_them() {
+    let target = Target::new(Engine::Mariadb);
+    target.sql("CREATE PROCEDURE p(n INT) BEGIN SELECT n; SELECT 0; IF n < 0 THEN SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'negative'; END IF; END");
+    assert_eq!(target.sql("CALL p(1)")["data"], json!([{ "n": 1 }]));
+    target.refuses("sql: CALL p(-1)", "{}", 1, "negative");
+    target.refuses("sql: CALL p(-1)\noperation: procedure", "{}", 1, "negative");
+}
+
 fn first_value(step: &Step) -> Value {
     let reply: Value = serde_json::from_str(&step.run("{}").unwrap().to_string()).unwrap();
     reply["data"][0]
