@@ -113,3 +113,17 @@ fn an_unusable_address_is_refused_before_anything_is_made() {
     sandbox.fails(&["sql", "s", "--metrics", "9464"], 2, "a host and a port");
     assert!(!sandbox.path("s").exists());
 }
+
+#[test]
+fn each_pipe_counts_its_rows() {
+    let sandbox = Sandbox::new();
+    sandbox.ok(&[
+        "sql",
+        "s",
+        "CREATE TABLE t (a PRIMARY KEY); INSERT INTO t VALUES (1), (2), (3)",
+    ]);
+    let job = "pipes: [{ name: p, source: { type: sql, system: store, table: t }, sink: { table: u }, poll_interval: 0.1 }]";
+    std::fs::write(sandbox.path("job.yaml"), job).unwrap();
+    let running = Served::start(&sandbox, &["run", "job.yaml", "--store", "s"]);
+    running.shows("pagewake_pipe_rows_total{pipe=\"p\"}", |rows| rows == 3.0);
+}

@@ -531,6 +531,25 @@ fn workers_run_at_once_and_answer_in_order() {
 }
 
 #[test]
+fn a_full_pool_is_waited_for_as_long_as_the_system_says() {
+    let mut target = Target::new(Engine::Postgresql);
+    let url = target.site.db.url();
+    target.connection = format!(
+        "system: {{ database_url: '{url}', max_concurrent_connections: 1, max_connection_wait: 0.1, records_per_file: 5 }}"
+    );
+    let lines = target.line("sql: SELECT pg_sleep(3)\nworkers: 2", "1 2");
+    let count = |text| lines.matches(text).count();
+    assert_eq!(
+        (
+            count("all 1 connections stayed in use"),
+            count("\"rowCount\":1")
+        ),
+        (1, 1),
+        "{lines}"
+    );
+}
+
+#[test]
 fn a_stream_goes_on_or_stops_as_the_step_says() {
     let target = Target::on_the_store();
     target.sql(PEOPLE);
