@@ -141,14 +141,6 @@ fn connections_are_checked_without_showing_secrets() {
             "is for another database",
         ),
         ("database_type: postgress", "did you mean \"postgresql\"?"),
-        (
-            "database_url: 'mssql+pymssql://u:secret@127.0.0.1/d'",
-            "cannot connect to mssql",
-        ),
-        (
-            "database_type: bigquery, bigquery_project_id: x",
-            "cannot connect to bigquery",
-        ),
     ] {
         let error = refusal(&format!("systems: {{ x: {{ {system} }} }}"));
         assert!(

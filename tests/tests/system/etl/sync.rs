@@ -153,9 +153,9 @@ fn a_bad_source_is_named_and_no_store_is_made() {
     );
     sandbox.fails(&["sync", &url, "s", "--fetch-size", "0"], 2, "fetch size");
     sandbox.fails(
-        &["sync", "oracle://u:p@127.0.0.1/x", "s"],
+        &["sync", "db2://u:p@127.0.0.1/x", "s"],
         2,
-        "cannot connect to oracle",
+        "unknown database type",
     );
     assert!(!sandbox.path("s").exists() && !sandbox.path("nowhere.db").exists());
 

@@ -1,10 +1,13 @@
 //! Statement steps, through `pagewake exec` and the library.
 
+mod pools;
+mod servers;
+
 use std::fs;
 use std::process::Output;
 
 use pagewake_etl::Step;
-use pagewake_tests::databases::{Engine, PASSWORD, Server};
+use pagewake_tests::databases::{Engine, PASSWORD};
 use serde_json::{Value, json};
 
 use super::{Site, on_each_engine};
@@ -292,76 +295,6 @@ fn large_values_can_be_files(engine: Engine) {
 }
 
 #[test]
-fn procedures_take_in_out_and_inout() {
-    let postgresql = "CREATE PROCEDURE enrol(a int, INOUT b numeric, OUT c text, OUT d date) LANGUAGE plpgsql AS $$
-        BEGIN INSERT INTO people VALUES (a, 'x'); COMMIT; b := b + a; c := 'n' || a; d := '2024-02-29'; END $$";
-    let mariadb = "CREATE PROCEDURE enrol(a INT, INOUT b DECIMAL(30, 2), OUT c TEXT, OUT d DATE)
-        BEGIN INSERT INTO people VALUES (a, 'x'); SELECT 'a result'; SET b = b + a, c = concat('n', a), d = '2024-02-29'; END";
-    for (engine, create) in [(Engine::Postgresql, postgresql), (Engine::Mariadb, mariadb)] {
-        let target = Target::new(engine);
-        target.sql(PEOPLE);
-        target.sql(create);
-        let call = |sql: &str| {
-            format!(
-                "operation: procedure\nsql: '{sql}'\ntype_properties:
-  - {{ index: 0, type: INTEGER, parameter_type: IN }}
-  - {{ index: 1, type: DECIMAL, parameter_type: INOUT, out_parameter_name: total }}
-  - {{ index: 2, type: VARCHAR, parameter_type: OUT, out_parameter_name: label }}
-  - {{ index: 3, type: DATE, parameter_type: OUT }}"
-            )
-        };
-        let plain = call("CALL enrol({{ message.a }}, {{ message.b }}, ?, {{ message.absent }})");
-        assert_eq!(
-            target.line(&plain, r#"{"a": "2", "b": 12345678901234567890.25}"#),
-            "{\"data\":{\"total\":12345678901234567892.25,\"label\":\"n2\",\"d\":\"2024-02-29\"},\"success\":true}\n"
-        );
-        let jdbc = call("{call enrol({{ message.a }}, {{ message.b }}, ?, ?)}");
-        assert_eq!(
-            target.exec(&jdbc, json!({ "a": 3, "b": 0.5 }))["data"]["total"],
-            3.5
-        );
-        assert_eq!(
-            target.exec(&jdbc, json!({ "a": 3, "b": 0 }))["success"],
-            false
-        );
-        assert_eq!(target.ids(), [2, 3]);
-    }
-}
-
-#[test]
-fn postgresql_takes_and_gives_its_own_types() {
-    let target = Target::new(Engine::Postgresql);
-    target.sql("CREATE TABLE t (a int[], j jsonb, i interval, at timestamp, s text)");
-    let message =
-        json!({ "a": [1, null], "i": "P1D", "at": "2024-01-01T02:00:00+02:00", "s": true });
-    let add = "sql: INSERT INTO t VALUES ({{ message.a }}, {{ message.$ }}, {{ message.i }}, {{ message.at }}, {{ message.s }}) RETURNING *;";
-    assert_eq!(
-        target.exec(add, message.clone())["data"],
-        json!([{ "a": [1, null], "j": message, "i": "P1D", "at": "2024-01-01T00:00:00", "s": "true" }])
-    );
-    let untyped = "sql: SELECT {{ message.n }} + {{ message.n }} AS sum FROM t WHERE {{ message.n }} IS NOT NULL";
-    assert_eq!(
-        target.exec(untyped, json!({ "n": 2 }))["data"],
-        json!([{ "sum": 4 }])
-    );
-    assert_eq!(
-        target.exec(
-            "sql: SELECT s FROM t WHERE s != {{ message.n }}",
-            json!({ "n": 2 })
-        )["rowCount"],
-        1
-    );
-    target.sql(
-        "CREATE PROCEDURE p(OUT a int[], OUT i interval) LANGUAGE sql AS 'SELECT a, i FROM t'",
-    );
-    assert_eq!(
-        target.exec("operation: procedure\nsql: CALL p(NULL, NULL)", json!({}))["data"],
-        json!({ "a": [1, null], "i": "P1D" })
-    );
-    assert_eq!(target.sql("VACUUM t"), changed(0));
-}
-
-#[test]
 fn an_item_that_spoils_its_transaction_spares_the_others() {
     let target = Target::on_the_store();
     target.sql("CREATE TABLE people (id INT PRIMARY KEY ON CONFLICT ROLLBACK, name REFERENCES people DEFERRABLE INITIALLY DEFERRED)");
@@ -381,172 +314,6 @@ fn an_item_that_spoils_its_transaction_spares_the_others() {
         assert_eq!(target.exec(ADD_ALL, people)["totalSucceeded"], 2);
     }
     assert_eq!(target.ids(), [1, 2, 3, 4]);
-}
-
-#[test]
-fn mariadb_names_columns_as_asked_and_cannot_roll_back_ddl() {
-    let target = Target::new(Engine::Mariadb);
-    target.sql("CREATE TABLE people AS SELECT 1 AS id");
-    let by_origin = "sql: SELECT id AS who, 2 AS two FROM people\noutput_column_from_label: false";
-    assert_eq!(
-        target.exec(by_origin, json!({}))["data"],
-        json!([{ "id": 1, "two": 2 }])
-    );
-    let each = "sql: '{{ item }}'\nraw_sql: true\nbatch: true\nbatch_items: '{{ message.$ }}'\nrollback_on_error: true";
-    target.refuses(
-        each,
-        r#"["DELETE FROM people", "DROP TABLE people"]"#,
-        1,
-        "could not be rolled back",
-    );
-    assert_eq!(target.ids(), [1]);
-}
-
-#[test]
-fn a_mariadb_procedure_gives_its_rows_to_a_query_and_can_fail_after_them() {
-    let target = Target::new(Engine::Mariadb);
-    target.sql("CREATE PROCEDURE p(n INT) BEGIN SELECT n; SELECT 0; IF n < 0 THEN SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'negative'; END IF; END");
-    assert_eq!(target.sql("CALL p(1)")["data"], json!([{ "n": 1 }]));
-    target.refuses("sql: CALL p(-1)", "{}", 1, "negative");
-    target.refuses("sql: CALL p(-1)\noperation: procedure", "{}", 1, "negative");
-}
-
-fn first_value(step: &Step) -> Value {
-    let reply: Value = serde_json::from_str(&step.run("{}").unwrap().to_string()).unwrap();
-    reply["data"][0]
-        .as_object()
-        .expect("a row")
-        .values()
-        .next()
-        .unwrap()
-        .clone()
-}
-
-#[test]
-fn pools_are_shared_tested_and_given_their_properties() {
-    let mut target = Target::new(Engine::Postgresql);
-    let session = |keys: &str| {
-        target.step(&format!(
-            "sql: SELECT pg_backend_pid()\npool_size: 1\n{keys}"
-        ))
-    };
-    let (first, second) = (session(""), session("keep_connection: true"));
-    let shared = first_value(&first);
-    assert_eq!(first_value(&second), shared);
-    assert_ne!(first_value(&session("exclusive_pool: true")), shared);
-
-    let tested = session("connection_test_query: SELECT 1 / (to_regclass('spoiled') IS NULL)::int");
-    assert_eq!(first_value(&tested), shared);
-    assert!(
-        target
-            .step("sql: CREATE TEMP TABLE spoiled ()")
-            .run("{}")
-            .unwrap()
-            .error()
-            .is_none()
-    );
-    let renewed = first_value(&tested);
-    assert_ne!(renewed, shared);
-    target
-        .site
-        .db
-        .run(&format!("SELECT pg_terminate_backend({renewed}, 10000)"));
-    assert_ne!(first_value(&first), renewed);
-    target.refuses(
-        "sql: SELECT 1\nconnection_test_query: SELECT 1 / 0",
-        "{}",
-        1,
-        "connection_test_query: division by zero",
-    );
-
-    let (port, name) = (Server::of(Engine::Postgresql).port, target.site.db.name());
-    target.connection = format!("database_url: jdbc:postgresql://127.0.0.1:{port}/{name}");
-    let account =
-        format!("account: {{ username: etl, password: {PASSWORD} }}\nsql: SHOW application_name");
-    assert_eq!(
-        first_value(&target.step(&format!(
-            "{account}\nconnection_properties: {{ ApplicationName: till }}"
-        ))),
-        "till"
-    );
-    target.refuses(
-        &format!("{account}\nconnection_properties: {{ sslmod: x }}"),
-        "{}",
-        2,
-        "did you mean \"sslmode\"?",
-    );
-    target.refuses(
-        &account.replace("etl", "other"),
-        "{}",
-        1,
-        "authentication failed",
-    );
-    target.refuses(
-        "sql: SELECT 1\naccount: { kerberos: { principal: a, keytab: AA== } }",
-        "{}",
-        2,
-        "ODBC",
-    );
-
-    target.connection = "systems: { db: { path: new.db } }\nsystem: db".to_owned();
-    assert_eq!(
-        first_value(
-            &target.step("sql: PRAGMA cache_size\nconnection_properties: { cacheSize: 77 }")
-        ),
-        77
-    );
-}
-
-#[test]
-fn workers_run_at_once_and_answer_in_order() {
-    let target = Target::new(Engine::Postgresql);
-    // No message gets past this until three are inside it.
-    target.sql(
-        "CREATE FUNCTION meet(n int) RETURNS int LANGUAGE plpgsql AS $$ BEGIN PERFORM nextval('arrived');
-         FOR i IN 1..2000 LOOP IF (SELECT last_value FROM arrived) >= 3 THEN RETURN n; END IF; PERFORM pg_sleep(0.01); END LOOP;
-         RETURN -1; END $$",
-    );
-    target.sql("CREATE SEQUENCE arrived");
-    let messages: String = (0..30).map(|n| format!("{{\"n\": {n}}}\r\n")).collect();
-    let column = |lines: String, name: &str| -> Vec<i64> {
-        let value = |line| {
-            serde_json::from_str::<Value>(line).unwrap()["data"][0][name]
-                .as_i64()
-                .unwrap()
-        };
-        lines.lines().map(value).collect()
-    };
-    let keys = "sql: SELECT meet({{ message.n }}), pg_backend_pid() AS pid\nworkers: 3";
-    let lines = target.line(
-        &format!("{keys}\npool_size_by_actual_consumers: true"),
-        &messages,
-    );
-    assert_eq!(column(lines, "meet"), (0..30).collect::<Vec<_>>());
-    let mut sessions = column(
-        target.line(&format!("{keys}\npool_size: 1"), &messages),
-        "pid",
-    );
-    sessions.dedup();
-    assert_eq!(sessions.len(), 1);
-}
-
-#[test]
-fn a_full_pool_is_waited_for_as_long_as_the_system_says() {
-    let mut target = Target::new(Engine::Postgresql);
-    let url = target.site.db.url();
-    target.connection = format!(
-        "system: {{ database_url: '{url}', max_concurrent_connections: 1, max_connection_wait: 0.1, records_per_file: 5 }}"
-    );
-    let lines = target.line("sql: SELECT pg_sleep(3)\nworkers: 2", "1 2");
-    let count = |text| lines.matches(text).count();
-    assert_eq!(
-        (
-            count("all 1 connections stayed in use"),
-            count("\"rowCount\":1")
-        ),
-        (1, 1),
-        "{lines}"
-    );
 }
 
 #[test]
