@@ -1,6 +1,7 @@
 //! The bytes of a slot and of the records in it. `docs/format.md` has the layout.
 
 use bytes::{Buf, BufMut, Bytes};
+use pagewake_proto::record::Body;
 use pagewake_proto::{FORMAT_VERSION, Record};
 use prost::Message;
 
@@ -90,26 +91,66 @@ pub fn decode_slot(mut bytes: Bytes) -> Result<(SlotHeader, Bytes), SlotError> {
     Ok((header, bytes))
 }
 
+/// A record whose body is encoded already.
+pub struct Prepared {
+    /// Without its files, which the chain does not look at.
+    pub record: Record,
+    body: Vec<u8>,
+}
+
+impl Prepared {
+    /// Frees the body's many small allocations here: on another thread that slows the allocator.
+    pub fn new(mut record: Record) -> Self {
+        let mut body = Vec::with_capacity(record.body.as_ref().map_or(0, Body::encoded_len));
+        record.body.iter().for_each(|found| found.encode(&mut body));
+        if let Some(Body::Changes(changes)) = &mut record.body {
+            changes.files = Vec::new();
+        }
+        Self { record, body }
+    }
+
+    pub fn body_bytes(&self) -> usize {
+        self.body.len()
+    }
+}
+
 /// Adds `record` to a payload and moves `chain` past it.
 pub fn put_record(
     payload: &mut Vec<u8>,
     chain: &mut Chain,
     record: &Record,
 ) -> Result<(), Violation> {
+    put_prepared(payload, chain, &Prepared::new(record.clone()))
+}
+
+/// As [`put_record`].
+pub fn put_prepared(
+    payload: &mut Vec<u8>,
+    chain: &mut Chain,
+    Prepared { record, body }: &Prepared,
+) -> Result<(), Violation> {
     let start = payload.len();
     let stored_start = start + RECORD_HEADER_BYTES;
-    let plain_bytes = record.encoded_len();
+    // A message is the concatenation of its fields, and the body comes last.
+    let head = Record {
+        body: None,
+        ..*record
+    };
+    let plain_bytes = head.encoded_len() + body.len();
     if plain_bytes > MAX_RECORD_BYTES {
         return Err(malformed("it is too large"));
     }
     payload.resize(stored_start, 0);
     if plain_bytes < COMPRESS_FROM_BYTES {
         payload.put_u8(PLAIN);
-        record.encode(payload).map_err(malformed)?;
+        head.encode(payload).map_err(malformed)?;
+        payload.put_slice(body);
     } else {
         payload.put_u8(LZ4);
         payload.put_u32_le(plain_bytes as u32);
-        payload.put_slice(&lz4_flex::compress(&record.encode_to_vec()));
+        payload.put_slice(&lz4_flex::compress(
+            &[&head.encode_to_vec()[..], body].concat(),
+        ));
     }
     let (header, stored) = payload[start..].split_at_mut(RECORD_HEADER_BYTES);
     let checksum = chain.checksum_of(stored);

@@ -13,8 +13,8 @@ use std::time::{Duration, UNIX_EPOCH};
 use pagewake_proto::record::Body;
 use pagewake_proto::{Handoff, Record};
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use prost::Message;
 
+use crate::frame::Prepared;
 use crate::writer::Writer;
 use crate::{Backend, Bookmark, Environment, LogError, Position, Result, StoreId, WriterId};
 
@@ -42,7 +42,7 @@ pub struct Recorder {
 
 #[derive(Default)]
 struct Queue {
-    records: VecDeque<(Record, usize)>,
+    records: VecDeque<Prepared>,
     /// Queued and in flight.
     unacknowledged_bytes: usize,
     appended_bytes: u64,
@@ -76,19 +76,20 @@ impl Queue {
     }
 
     fn needs_appender(&self) -> bool {
-        !self.appending && (self.records.front()).is_some_and(|(record, _)| self.may_append(record))
+        !self.appending && (self.records.front()).is_some_and(|next| self.may_append(&next.record))
     }
 
-    fn take_batch(&mut self, max_bytes: usize) -> (Vec<Record>, usize) {
+    fn take_batch(&mut self, max_bytes: usize) -> (Vec<Prepared>, usize) {
         let boundary = self.marks.front().map(|mark| mark.position.get());
         let (mut batch, mut batch_bytes) = (Vec::new(), 0);
-        while let Some((record, bytes)) = self.records.front()
+        while let Some(next) = self.records.front()
+            && let (record, bytes) = (&next.record, next.body_bytes() + RECORD_OVERHEAD_BYTES)
             && self.may_append(record)
             && boundary.is_none_or(|boundary| record.position <= boundary)
             && (batch.is_empty() || batch_bytes + bytes <= max_bytes)
         {
             batch_bytes += bytes;
-            batch.extend(self.records.pop_front().map(|(record, _)| record));
+            batch.extend(self.records.pop_front());
         }
         (batch, batch_bytes)
     }
@@ -195,22 +196,21 @@ impl Recorder {
     /// Queues a record. Follow it with [`Self::wait`] or [`Self::proceed`].
     pub fn push(&self, body: Body) -> Result<Position> {
         let now_micros = self.now_micros();
-        let mut record = Record {
+        let mut prepared = Prepared::new(Record {
             writer: self.writer.id.0,
             body: Some(body),
             ..Record::default()
-        };
-        let bytes = record.encoded_len() + RECORD_OVERHEAD_BYTES;
+        });
         let mut queue = self.queue.lock();
         if let Some((_, cause)) = &queue.stop {
             return Err(cause.clone());
         }
         queue.last_position = queue.last_position.next();
         queue.last_time_micros = queue.last_time_micros.max(now_micros);
-        record.position = queue.last_position.get();
-        record.time_micros = queue.last_time_micros;
-        queue.unacknowledged_bytes += bytes;
-        queue.records.push_back((record, bytes));
+        prepared.record.position = queue.last_position.get();
+        prepared.record.time_micros = queue.last_time_micros;
+        queue.unacknowledged_bytes += prepared.body_bytes() + RECORD_OVERHEAD_BYTES;
+        queue.records.push_back(prepared);
         Ok(queue.last_position)
     }
 
@@ -279,7 +279,7 @@ impl Recorder {
         let unsent = queue
             .records
             .front()
-            .map(|(record, _)| Position::new(record.position));
+            .map(|next| Position::new(next.record.position));
         let from = unsent.unwrap_or(queue.last_position.next());
         self.stop_from(&mut queue, from, cause);
         self.announce(&mut queue);
@@ -308,7 +308,7 @@ impl Recorder {
         {
             queue
                 .records
-                .retain(|(record, _)| record.position < from.get());
+                .retain(|queued| queued.record.position < from.get());
             queue.stop = Some((from, cause));
             self.stopped.store(true, Ordering::Release);
         }
@@ -370,11 +370,11 @@ impl Recorder {
         self.announce(queue);
     }
 
-    fn write(&self, tip: Bookmark, batch: Vec<Record>) -> Result<(Bookmark, u64)> {
+    fn write(&self, tip: Bookmark, batch: Vec<Prepared>) -> Result<(Bookmark, u64)> {
         let written = self.writer.write(tip, &batch)?;
         if let Some(histogram) = self.commit_latency.get() {
             let now_micros = self.now_micros();
-            for record in &batch {
+            for Prepared { record, .. } in &batch {
                 if matches!(&record.body, Some(Body::Changes(changes)) if changes.commit) {
                     histogram.record(now_micros.saturating_sub(record.time_micros) as f64 / 1e6);
                 }

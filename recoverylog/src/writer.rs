@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use backon::{BlockingRetryable, ExponentialBuilder};
 use bytes::Bytes;
-use pagewake_proto::Record;
 
-use crate::frame::{self, Part, SLOT_HEADER_BYTES, SlotHeader};
+use crate::frame::{self, Part, Prepared, SLOT_HEADER_BYTES, SlotHeader};
 use crate::planted::{self, Fault};
 use crate::{Appended, Backend, Bookmark, Environment, LogError, Result, Slot, WriterId};
 
@@ -25,13 +24,13 @@ impl Writer {
     }
 
     /// Appends `records` after `tip`. Returns the new tip and the bytes appended.
-    pub fn write(&self, mut tip: Bookmark, records: &[Record]) -> Result<(Bookmark, u64)> {
+    pub fn write(&self, mut tip: Bookmark, records: &[Prepared]) -> Result<(Bookmark, u64)> {
         let mut payload = Vec::new();
         for record in records {
-            frame::put_record(&mut payload, &mut tip.chain, record).map_err(|violation| {
+            frame::put_prepared(&mut payload, &mut tip.chain, record).map_err(|violation| {
                 LogError::Io(format!(
                     "cannot log position {}: {violation}",
-                    record.position
+                    record.record.position
                 ))
             })?;
         }

@@ -67,7 +67,7 @@ impl Default for Tuning {
     fn default() -> Self {
         Self {
             record_bytes: 4 << 20,
-            dirty_bytes: 32 << 20,
+            dirty_bytes: 16 << 20,
             snapshot_tail_bytes: 32 << 20,
             timers: true,
         }

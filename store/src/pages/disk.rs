@@ -22,6 +22,10 @@ use crate::{Error, Result};
 
 /// One scan may fill a quarter of the cache.
 const SCAN_SHARE: u64 = 4;
+const LARGE_BATCH_BYTES: usize = 1 << 20;
+/// glibc gives a buffer of this size back when it is freed, and only its used part takes memory. A
+/// smaller one would stay in the arena of each thread that has ever flushed.
+const ALWAYS_MAPPED_BYTES: usize = 33 << 20;
 
 struct Handles<'a> {
     options: ReadOptions,
@@ -165,7 +169,10 @@ impl Disk {
 
         let block_count: usize = layers.values().map(|layer| layer.blocks.len()).sum();
         let mut batch =
-            WriteBatch::with_capacity_bytes(block_count * (BLOCK_BYTES + 16) + BLOCK_BYTES);
+            WriteBatch::with_capacity_bytes(match (block_count + 1) * (BLOCK_BYTES + 16) {
+                small @ ..LARGE_BATCH_BYTES => small,
+                large => large.max(ALWAYS_MAPPED_BYTES),
+            });
         let mut families = vec![directory.family(CUT_FAMILY)?];
         for (id, layer) in layers {
             if stored_blocks(*id).is_none() {
