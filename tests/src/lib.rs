@@ -2,4 +2,5 @@
 
 pub mod compare;
 pub mod databases;
+pub mod drivers;
 pub mod network;

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use tempfile::TempDir;
 
+pub(crate) use server::Site;
 pub use server::{PASSWORD, Server};
 
 /// A make of database.

@@ -26,19 +26,19 @@ const WATCHDOG: &str =
 pub struct Server {
     /// Where it listens.
     pub port: u16,
-    directory: PathBuf,
+    pub(crate) directory: PathBuf,
     _watchdog: Child,
 }
 
 /// Its files, and the user that owns them: PostgreSQL will not run as root.
-struct Site {
+pub(crate) struct Site {
     directory: PathBuf,
     user: Option<u32>,
-    port: u16,
+    pub port: u16,
 }
 
 impl Site {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let directory = TempDir::with_prefix("pagewake-server-").unwrap().keep();
         let user = (fs::metadata(&directory).unwrap().uid() == 0).then_some(NOBODY);
         chown(&directory, user, user).unwrap();
@@ -54,11 +54,11 @@ impl Site {
         site
     }
 
-    fn path(&self, name: &str) -> String {
+    pub fn path(&self, name: &str) -> String {
         self.directory.join(name).display().to_string()
     }
 
-    fn write(&self, name: &str, text: &str) -> String {
+    pub fn write(&self, name: &str, text: &str) -> String {
         let path = self.path(name);
         fs::write(&path, text).unwrap();
         fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
@@ -66,7 +66,7 @@ impl Site {
         path
     }
 
-    fn command(&self, program: impl AsRef<Path>) -> Command {
+    pub fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         self.user.map(|user| command.uid(user).gid(user));
         command
@@ -84,7 +84,13 @@ impl Site {
         assert!(output.status.success(), "{output:?}");
     }
 
-    fn serve(self, stop_signal: &str, program: &Path, arguments: &[String], ready: &str) -> Server {
+    pub fn serve(
+        self,
+        stop_signal: &str,
+        program: &Path,
+        arguments: &[String],
+        ready: &str,
+    ) -> Server {
         let log = File::create(self.path("server.log")).unwrap();
         let mut command = self.command("sh");
         // In a group of its own, so that Ctrl-C leaves the watchdog to clean up.

@@ -2,6 +2,7 @@
 
 mod cli;
 mod command;
+mod drivers;
 mod etl;
 mod extension;
 mod metrics;

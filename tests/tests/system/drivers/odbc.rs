@@ -1,0 +1,128 @@
+//! What is particular to ODBC, and to Kerberos through it.
+
+use std::fs;
+
+use pagewake_tests::drivers::{PRINCIPAL, Realm};
+use serde_json::json;
+
+use super::{Make, RUN, Trial, succeed};
+
+#[test]
+fn postgresql_reads_the_same_through_odbc_in_any_locale() {
+    let t = Trial::new(Make::Odbc).unwrap();
+    t.sql([
+        "CREATE TABLE \"é_ж\" (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, \"naïve\" text, n numeric, at timestamptz, d date, \
+         tm time, u uuid, j jsonb, f float8, empty text, none bytea)",
+        "INSERT INTO \"é_ж\" VALUES (DEFAULT, repeat('😀', 70000), 123456789012345678901234567890.123456789, '2024-01-01 01:00:00.000001+02', \
+         '0001-01-01', '23:59:59.5', 'a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11', '{\"a\": 1}', '-Infinity', '', '')",
+    ]);
+    let source = |table| json!({"type": "sql", "system": "db", "table": table});
+    for (from, sink) in [
+        ("é_ж", json!({"system": "db", "table": "copié"})),
+        ("copié", json!({"table": "a"})),
+    ] {
+        t.pipe(source(from), sink);
+        succeed(t.command(RUN).env("LC_ALL", "C").env("TZ", "Asia/Kolkata"));
+    }
+    assert_eq!(
+        t.store(
+            "SELECT length(\"naïve\"), n, at, d, tm, u, j, f, quote(empty), quote(none) FROM a"
+        ),
+        "70000|123456789012345678901234567890.123456789|2023-12-31T23:00:00.000001+00:00|0001-01-01|23:59:59.500000|\
+         a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11|{\"a\": 1}|-Inf|''|X''"
+    );
+}
+
+#[test]
+fn a_source_cannot_write() {
+    let t = Trial::new(Make::Odbc).unwrap();
+    t.sql(["CREATE SEQUENCE numbers"]);
+    t.pipe(json!({"type": "sql", "system": "db", "query": "SELECT nextval('numbers') AS id", "primary_key": "id"}), json!({}));
+    t.fails(RUN, "read-only");
+}
+
+#[test]
+fn a_missing_driver_is_named() {
+    let mut t = Trial::new(Make::Odbc).unwrap();
+    t.replace_in_url("PostgreSQL Unicode", "Nonesuch");
+    t.pipe(json!({"type": "tap", "system": "db"}), json!({}));
+    t.fails(RUN, "Nonesuch");
+}
+
+#[test]
+fn kerberos_signs_in_and_creates_no_file() {
+    let t = Trial::new(Make::Kerberos).unwrap();
+    let query =
+        "SELECT principal FROM pg_stat_gssapi WHERE pid = pg_backend_pid() AND gss_authenticated";
+    let mut connection = t.subject.connection.clone();
+    connection["account"]["kerberos"]["keytab"] = json!("${KEYTAB}");
+    let source = json!({"type": "sql", "system": "db", "query": query, "primary_key": "principal"});
+    t.write("job.json", &json!({"store": "s", "systems": {"db": connection}, "pipes": [{"name": "who", "source": source}]}));
+
+    // Every file that is opened for writing, even one that is removed again.
+    let mut traced = t.sandbox.program(
+        "strace",
+        &[
+            "-f",
+            "-o",
+            "calls",
+            "-e",
+            "trace=%file",
+            crate::command::PAGEWAKE,
+        ],
+    );
+    succeed(
+        traced
+            .args(RUN)
+            .env("KRB5_CONFIG", Realm::get().settings())
+            .env("KEYTAB", &Realm::get().keytab),
+    );
+    let calls = fs::read_to_string(t.sandbox.path("calls")).unwrap();
+    assert!(calls.contains("/proc/self/fd/"), "{calls}");
+    let store = t.sandbox.path("s").display().to_string();
+    let creates = |call: &&str| call.contains("O_CREAT") || call.contains("O_TMPFILE");
+    let outside: Vec<_> = calls
+        .lines()
+        .filter(creates)
+        .filter(|call| !call.contains("\"s/") && !call.contains(&store))
+        .collect();
+    assert_eq!(outside, [""; 0]);
+
+    assert_eq!(t.store("SELECT principal FROM who"), PRINCIPAL);
+    let saved = t.store("SELECT * FROM _pagewake_cursors, _pagewake_pipes");
+    assert!(!saved.contains(&Realm::get().keytab[..40]));
+}
+
+#[test]
+fn kerberos_turns_down_what_is_not_the_account() {
+    let mut t = Trial::new(Make::Kerberos).unwrap();
+    let realm = Realm::get();
+    for (principal, keytab, cause) in [
+        (
+            PRINCIPAL,
+            &realm.stale_keytab,
+            "Kerberos principal \"alice@PAGEWAKE.TEST\"",
+        ),
+        ("bob@PAGEWAKE.TEST", &realm.keytab, "bob@PAGEWAKE.TEST"),
+    ] {
+        t.subject.connection["account"]["kerberos"] =
+            json!({"principal": principal, "keytab": keytab});
+        t.pipe(json!({"type": "tap", "system": "db"}), json!({}));
+        let said = t.fails(RUN, cause);
+        eprintln!("{said}");
+        assert!(!said.contains(&keytab[..40]));
+    }
+}
+
+#[test]
+fn a_ticket_serves_only_its_own_system() {
+    let t = Trial::new(Make::Kerberos).unwrap();
+    let mut plain = t.subject.connection.clone();
+    plain["account"] = json!({"username": "alice"});
+    let pipe = json!({"name": "p", "source": {"type": "sql", "system": "a", "query": "SELECT 1 AS id", "primary_key": "id"}, "sink": {"system": "b"}});
+    t.write(
+        "job.json",
+        &json!({"store": "s", "systems": {"a": t.subject.connection, "b": plain}, "pipes": [pipe]}),
+    );
+    t.fails(RUN, "GSSAPI");
+}
