@@ -204,7 +204,7 @@ impl Program {
                     })
                 })
         };
-        match self.dialect.savepoint().filter(|_| !self.fail_on_error) {
+        match tx.dialect().savepoint().filter(|_| !self.fail_on_error) {
             None => whole(tx).map(Ok),
             Some(savepoint) if self.items.is_none() || self.rollback_on_error => {
                 undoable(tx, savepoint, whole)

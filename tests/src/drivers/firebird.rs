@@ -23,9 +23,16 @@ fn start() -> Server {
     let installed = installed
         .find(|path| path.exists())
         .expect("scripts/setup-servers installs Firebird");
-    for name in ["plugins", "plugins.conf", "intl", "firebird.msg"] {
+    for name in ["plugins", "plugins.conf", "firebird.msg"] {
         symlink(installed.join(name), site.path(name)).unwrap();
     }
+    // The character sets' library is known by its real path, which has to be under the root.
+    fs::create_dir(site.path("intl")).unwrap();
+    fs::copy(
+        installed.join("intl/libfbintl.so"),
+        site.path("intl/fbintl"),
+    )
+    .unwrap();
     let security = site.path("security.fdb");
     let settings = format!(
         "RemoteBindAddress = 127.0.0.1\nRemoteServicePort = {}\nSecurityDatabase = {security}\n",

@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 
 use super::feed;
 use crate::databases::{Database, Engine, PASSWORD, Server, Site};
-use crate::network::eventually;
+use crate::network::{eventually, unused_port};
 
 /// The principal of PostgreSQL's role `alice`, who has no password.
 pub const PRINCIPAL: &str = "alice@PAGEWAKE.TEST";
@@ -19,6 +19,8 @@ pub struct Realm {
     pub keytab: String,
     /// One with keys that the principal no longer has.
     pub stale_keytab: String,
+    /// A port of 127.0.0.1 for which the realm has a SQL Server principal.
+    pub sql_server_port: u16,
     server: Server,
 }
 
@@ -65,7 +67,9 @@ fn start() -> Realm {
     // Each `ktadd` makes new keys.
     let requests = "addprinc -randkey +requires_preauth alice\nktadd -k stale.keytab alice\nktadd -k alice.keytab alice\n\
                     addprinc -randkey postgres/127.0.0.1\nktadd -k service.keytab postgres/127.0.0.1\n";
-    run(&["/usr/sbin/kadmin.local", "-p", "admin"], requests);
+    let sql_server_port = unused_port();
+    let requests = format!("{requests}addprinc -randkey MSSQLSvc/127.0.0.1:{sql_server_port}\n");
+    run(&["/usr/sbin/kadmin.local", "-p", "admin"], &requests);
     trust_realm(&site.path("service.keytab"));
     let [keytab, stale_keytab] = ["alice.keytab", "stale.keytab"]
         .map(|name| BASE64_STANDARD.encode(fs::read(site.path(name)).unwrap()));
@@ -77,6 +81,7 @@ fn start() -> Realm {
     Realm {
         keytab,
         stale_keytab,
+        sql_server_port,
         server: site.serve("KILL", Path::new("env"), &arguments, "commencing operation"),
     }
 }

@@ -150,10 +150,6 @@ impl Driver for Project {
         )
     }
 
-    fn has_transactions(&self) -> bool {
-        false
-    }
-
     fn connect(&self) -> Result<Box<dyn Session>> {
         Ok(Box::new(self.clone()))
     }

@@ -230,6 +230,10 @@ impl Transaction for FirebirdTransaction<'_> {
         self.prepared(&statement.sql, |tx, _, prepared| tx.start(prepared, values))
     }
 
+    fn validate(&mut self, statement: &Statement) -> Result<()> {
+        self.prepared(&statement.sql, |_, _, _| Ok(()))
+    }
+
     fn perform(&mut self, request: &Request, emit: Emit<'_>) -> Result<Outcome> {
         perform::perform(self, &request.statement, emit)
     }

@@ -124,10 +124,6 @@ impl Driver for Cluster {
         )
     }
 
-    fn has_transactions(&self) -> bool {
-        false
-    }
-
     fn connect(&self) -> Result<Box<dyn Session>> {
         Ok(Box::new(self.clone()))
     }

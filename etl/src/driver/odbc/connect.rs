@@ -131,6 +131,11 @@ impl Driver for DataSource {
         format!("odbc:{}", parts.collect::<Vec<_>>().join(";"))
     }
 
+    /// Until a connection shows otherwise.
+    fn has_transactions(&self) -> bool {
+        true
+    }
+
     fn connect(&self) -> Result<Box<dyn Session>> {
         let open = || {
             let options = ConnectionOptions {

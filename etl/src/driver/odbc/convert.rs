@@ -120,7 +120,10 @@ pub(super) fn value(
     };
     Ok(match column.ty {
         Type::Unsupported => Typed::Null,
-        Type::Text | Type::Uuid | Type::Json | Type::Time => Typed::Text(text.into()),
+        Type::Text | Type::Json => Typed::Text(text.into()),
+        Type::Uuid => Typed::Text(text.to_ascii_lowercase().into()),
+        // Some databases count past a day in it.
+        Type::Time => text.parse().map_or(Typed::Text(text.into()), Typed::Time),
         // SQL Server's and Oracle's drivers leave out a leading zero.
         Type::Decimal(_) => Typed::Decimal(match text.split_once('.') {
             Some((sign @ ("" | "-"), fraction)) => format!("{sign}0.{fraction}").into(),

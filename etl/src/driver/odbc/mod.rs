@@ -153,9 +153,12 @@ impl Dialect for Backend {
         ]
     }
 
-    /// A step is planned before the database is known, and not all have savepoints.
     fn savepoint(&self) -> Option<Savepoint> {
-        None
+        (*self == Self::Postgresql).then_some(Savepoint {
+            set: "SAVEPOINT pagewake",
+            undo: "ROLLBACK TO SAVEPOINT pagewake",
+            release: Some("RELEASE SAVEPOINT pagewake"),
+        })
     }
 
     fn analyze(&self, table: &str) -> Option<String> {

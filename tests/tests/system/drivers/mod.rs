@@ -16,7 +16,7 @@ use std::process::Command;
 use pagewake_tests::drivers::{Make, Realm, Subject};
 use serde_json::{Value as Json, json};
 
-use crate::command::Sandbox;
+use crate::command::{PAGEWAKE, Sandbox};
 
 const RUN: &[&str] = &["run", "job.json", "--once"];
 
@@ -34,6 +34,7 @@ macro_rules! conformance {
                 sinks::each_load_does_what_it_says,
                 sinks::a_killed_job_appends_each_row_once,
                 sinks::a_statement_sink_keeps_its_cursor,
+                sinks::a_statement_sink_passes_over_a_refused_row,
                 statements::rows_changes_and_failures,
                 statements::a_batch_with_a_bad_item
             );
@@ -67,16 +68,28 @@ struct Trial {
 
 impl Trial {
     fn new(make: Make) -> Option<Self> {
+        let sandbox = Sandbox::new();
+        // Debian's own list of drivers has this one write a log in /tmp.
+        fs::write(
+            sandbox.path("odbcinst.ini"),
+            "[PostgreSQL Unicode]\nDriver = psqlodbcw.so\n",
+        )
+        .unwrap();
         Some(Self {
             subject: Subject::new(make)?,
-            sandbox: Sandbox::new(),
+            sandbox,
             make,
             table: format!("pw_{}", fastrand::u32(..)),
         })
     }
 
     fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = self.sandbox.command(arguments);
+        self.program(PAGEWAKE, arguments)
+    }
+
+    fn program(&self, program: &str, arguments: &[&str]) -> Command {
+        let mut command = self.sandbox.program(program, arguments);
+        command.env("ODBCSYSINI", self.sandbox.path(""));
         if self.make == Make::Kerberos {
             command.env("KRB5_CONFIG", Realm::get().settings());
         }
@@ -127,9 +140,7 @@ impl Trial {
     }
 
     fn write_step(&self, mut step: Json) {
-        step.as_object_mut()
-            .unwrap()
-            .extend(self.subject.connection.as_object().unwrap().clone());
+        step["system"] = self.subject.connection.clone();
         self.write("step.json", &step);
     }
 
@@ -225,7 +236,7 @@ fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert!(
         output.status.success(),
-        "{command:?}: {}",
+        "{}",
         String::from_utf8_lossy(&output.stderr)
     );
     String::from_utf8(output.stdout)

@@ -42,6 +42,22 @@ fn a_source_cannot_write() {
 }
 
 #[test]
+fn a_data_source_is_found_by_its_name() {
+    let mut t = Trial::new(Make::Odbc).unwrap();
+    let password = "a;b}{ +%é=";
+    t.sql([format!("CREATE ROLE $t LOGIN PASSWORD '{password}'")]);
+    let (port, database) = (t.scalar("SHOW port"), t.scalar("SELECT current_database()"));
+    let source = format!(
+        "[Sales]\nDriver = PostgreSQL Unicode\nServername = 127.0.0.1\nPort = {port}\nDatabase = {database}\n"
+    );
+    fs::write(t.sandbox.path("odbc.ini"), source).unwrap();
+    t.subject.connection =
+        json!({"database_type": "odbc", "host": "Sales", "username": "$t", "password": password});
+    let replies = t.exec(json!({"sql": "SELECT current_user AS who"}), &[json!({})]);
+    assert_eq!(replies[0]["data"], json!([{"who": t.table}]));
+}
+
+#[test]
 fn a_missing_driver_is_named() {
     let mut t = Trial::new(Make::Odbc).unwrap();
     t.replace_in_url("PostgreSQL Unicode", "Nonesuch");
@@ -60,7 +76,7 @@ fn kerberos_signs_in_and_creates_no_file() {
     t.write("job.json", &json!({"store": "s", "systems": {"db": connection}, "pipes": [{"name": "who", "source": source}]}));
 
     // Every file that is opened for writing, even one that is removed again.
-    let mut traced = t.sandbox.program(
+    let mut traced = t.program(
         "strace",
         &[
             "-f",
@@ -71,12 +87,7 @@ fn kerberos_signs_in_and_creates_no_file() {
             crate::command::PAGEWAKE,
         ],
     );
-    succeed(
-        traced
-            .args(RUN)
-            .env("KRB5_CONFIG", Realm::get().settings())
-            .env("KEYTAB", &Realm::get().keytab),
-    );
+    succeed(traced.args(RUN).env("KEYTAB", &Realm::get().keytab));
     let calls = fs::read_to_string(t.sandbox.path("calls")).unwrap();
     assert!(calls.contains("/proc/self/fd/"), "{calls}");
     let store = t.sandbox.path("s").display().to_string();
@@ -109,7 +120,6 @@ fn kerberos_turns_down_what_is_not_the_account() {
             json!({"principal": principal, "keytab": keytab});
         t.pipe(json!({"type": "tap", "system": "db"}), json!({}));
         let said = t.fails(RUN, cause);
-        eprintln!("{said}");
         assert!(!said.contains(&keytab[..40]));
     }
 }

@@ -118,6 +118,20 @@ pub fn a_killed_job_appends_each_row_once(t: &Trial) {
     survives_kills(t, json!({"table": "$t", "load": "append"}));
 }
 
+pub fn a_statement_sink_passes_over_a_refused_row(t: &Trial) {
+    fill(t, 3);
+    t.create("id {int} PRIMARY KEY");
+    t.sql(["INSERT INTO $t VALUES (2)"]);
+    if send(
+        t,
+        json!({"type": "statement", "sql": "INSERT INTO $t VALUES ({{ message.id }})"}),
+        5,
+    ) {
+        t.run();
+        assert_eq!(t.scalar("SELECT sum(id) AS total FROM $t"), "6");
+    }
+}
+
 pub fn a_statement_sink_keeps_its_cursor(t: &Trial) {
     survives_kills(
         t,
