@@ -5,5 +5,6 @@ mod command;
 mod drivers;
 mod etl;
 mod extension;
+mod formats;
 mod metrics;
 mod network;

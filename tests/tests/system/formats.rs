@@ -1,0 +1,45 @@
+//! Stores that earlier releases wrote. `tests/fixtures/README.md` says what is in them.
+
+use std::fs;
+
+use crate::command::Sandbox;
+
+const CONTENTS: &str = "ATTACH 'wal.db' AS w;
+    SELECT count(*), sum(n) FROM events; SELECT count(*), min(note), max(note) FROM notes;
+    SELECT group_concat(word) FROM w.words; PRAGMA integrity_check";
+
+fn unpack(name: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
+    let fixture = format!("{}/fixtures/{name}/.", env!("CARGO_MANIFEST_DIR"));
+    assert!(sandbox.program("cp", &["-r", &fixture, "."]).status().unwrap().success());
+    sandbox
+}
+
+#[test]
+fn format_1_opens_from_its_page_directory_and_from_its_log_alone() {
+    for loses_pages in [false, true] {
+        let sandbox = unpack("format-1");
+        if loses_pages {
+            fs::remove_dir_all(sandbox.path("store/pages")).unwrap();
+        }
+        assert!(sandbox.ok(&["verify", "store"]).contains("snapshots checked 2"));
+        assert_eq!(sandbox.ok(&["sql", "store", CONTENTS]), "30|465\n3|kept|kept\none,two\nok\n");
+    }
+}
+
+#[test]
+fn format_1_is_restored_from_its_oldest_snapshot() {
+    let sandbox = unpack("format-1");
+    let status: serde_json::Value = sandbox.ok(&["status", "store", "--json"]).parse().unwrap();
+    sandbox.ok(&["restore", "store", "past", "--at", &status["horizon"].to_string()]);
+    assert_eq!(sandbox.ok(&["sql", "past", "SELECT count(*) FROM events"]), "20\n");
+}
+
+#[test]
+fn a_job_goes_on_from_its_format_1_cursor() {
+    let sandbox = unpack("format-1");
+    sandbox.ok(&["sql", "store", "INSERT INTO events VALUES (31, 31)"]);
+    sandbox.ok(&["run", "job.yaml"]);
+    assert_eq!(sandbox.ok(&["sql", "store", "SELECT count(*), sum(n) FROM appended"]), "31|496\n");
+    assert_eq!(sandbox.ok(&["entities", "store", "kept", "--since", "0"]).lines().count(), 31);
+}
