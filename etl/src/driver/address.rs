@@ -32,6 +32,20 @@ pub(crate) struct Kerberos {
     pub keytab: Vec<u8>,
 }
 
+impl Kerberos {
+    /// Refuses what no Kerberos library would take, without asking one.
+    pub fn check(&self) -> Result<()> {
+        if self.principal.contains('\0') {
+            return Err(Error::config("a principal cannot hold a NUL"));
+        }
+        match self.keytab[..] {
+            [5, 1 | 2, ..] => Ok(()),
+            _ => Err(Error::config("\"keytab\" does not hold a keytab file")
+                .hint("give what `base64 FILE` prints")),
+        }
+    }
+}
+
 fn decode(text: &str) -> Option<String> {
     (!text.is_empty()).then(|| percent_decode_str(text).decode_utf8_lossy().into_owned())
 }

@@ -447,3 +447,46 @@ pub(crate) fn dialect_named(name: &str) -> &'static dyn Dialect {
         _ => &sqlite::Sqlite,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::job::Job;
+
+    #[test]
+    fn a_feature_is_named_exactly_when_the_build_lacks_it() {
+        for (keys, feature, built) in [
+            (
+                "database_type: firebird",
+                "firebird",
+                cfg!(feature = "firebird"),
+            ),
+            ("database_type: odbc", "odbc", cfg!(feature = "odbc")),
+            ("database_type: mssql", "mssql", cfg!(feature = "mssql")),
+            (
+                "database_type: oracle, sid: a",
+                "oracle",
+                cfg!(feature = "oracle"),
+            ),
+            (
+                "database_type: bigquery, bigquery_dataset: a",
+                "bigquery",
+                cfg!(feature = "bigquery"),
+            ),
+            (
+                "database_type: kustosql, azure_user_msi: a",
+                "kusto",
+                cfg!(feature = "kusto"),
+            ),
+        ] {
+            let job = format!(
+                "{{ systems: {{ db: {{ {keys} }} }}, pipes: [{{ name: p, source: {{ type: tap, system: db }} }}] }}"
+            );
+            let error = Job::parse(&job, ".").err().unwrap().to_string();
+            assert_eq!(
+                error.contains(&format!("feature `{feature}`")),
+                !built,
+                "{error}"
+            );
+        }
+    }
+}

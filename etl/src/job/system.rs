@@ -135,6 +135,8 @@ pub(super) fn read(name: String, fields: &Fields<'_>, used: Use) -> Result<Syste
     )?;
     address.ssl = fields.flag("ssl")?.unwrap_or(false);
     address.options.extend(options);
+    let checked = kerberos.as_ref().map_or(Ok(()), Kerberos::check);
+    checked.map_err(|error| error.within(fields.place()))?;
     address.kerberos = kerberos;
     let driver = configure(address, fields, used)?;
 

@@ -11,7 +11,13 @@ const CONTENTS: &str = "ATTACH 'wal.db' AS w;
 fn unpack(name: &str) -> Sandbox {
     let sandbox = Sandbox::new();
     let fixture = format!("{}/fixtures/{name}/.", env!("CARGO_MANIFEST_DIR"));
-    assert!(sandbox.program("cp", &["-r", &fixture, "."]).status().unwrap().success());
+    assert!(
+        sandbox
+            .program("cp", &["-r", &fixture, "."])
+            .status()
+            .unwrap()
+            .success()
+    );
     sandbox
 }
 
@@ -22,8 +28,15 @@ fn format_1_opens_from_its_page_directory_and_from_its_log_alone() {
         if loses_pages {
             fs::remove_dir_all(sandbox.path("store/pages")).unwrap();
         }
-        assert!(sandbox.ok(&["verify", "store"]).contains("snapshots checked 2"));
-        assert_eq!(sandbox.ok(&["sql", "store", CONTENTS]), "30|465\n3|kept|kept\none,two\nok\n");
+        assert!(
+            sandbox
+                .ok(&["verify", "store"])
+                .contains("snapshots checked 2")
+        );
+        assert_eq!(
+            sandbox.ok(&["sql", "store", CONTENTS]),
+            "30|465\n3|kept|kept\none,two\nok\n"
+        );
     }
 }
 
@@ -31,8 +44,17 @@ fn format_1_opens_from_its_page_directory_and_from_its_log_alone() {
 fn format_1_is_restored_from_its_oldest_snapshot() {
     let sandbox = unpack("format-1");
     let status: serde_json::Value = sandbox.ok(&["status", "store", "--json"]).parse().unwrap();
-    sandbox.ok(&["restore", "store", "past", "--at", &status["horizon"].to_string()]);
-    assert_eq!(sandbox.ok(&["sql", "past", "SELECT count(*) FROM events"]), "20\n");
+    sandbox.ok(&[
+        "restore",
+        "store",
+        "past",
+        "--at",
+        &status["horizon"].to_string(),
+    ]);
+    assert_eq!(
+        sandbox.ok(&["sql", "past", "SELECT count(*) FROM events"]),
+        "20\n"
+    );
 }
 
 #[test]
@@ -40,6 +62,15 @@ fn a_job_goes_on_from_its_format_1_cursor() {
     let sandbox = unpack("format-1");
     sandbox.ok(&["sql", "store", "INSERT INTO events VALUES (31, 31)"]);
     sandbox.ok(&["run", "job.yaml"]);
-    assert_eq!(sandbox.ok(&["sql", "store", "SELECT count(*), sum(n) FROM appended"]), "31|496\n");
-    assert_eq!(sandbox.ok(&["entities", "store", "kept", "--since", "0"]).lines().count(), 31);
+    assert_eq!(
+        sandbox.ok(&["sql", "store", "SELECT count(*), sum(n) FROM appended"]),
+        "31|496\n"
+    );
+    assert_eq!(
+        sandbox
+            .ok(&["entities", "store", "kept", "--since", "0"])
+            .lines()
+            .count(),
+        31
+    );
 }

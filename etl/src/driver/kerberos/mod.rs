@@ -29,12 +29,7 @@ impl Account {
         if cfg!(not(target_os = "linux")) {
             return Err(Error::config("Kerberos accounts work on Linux only"));
         }
-        if !matches!(keytab[..], [5, 1 | 2, ..]) {
-            return Err(Error::config("\"keytab\" does not hold a keytab file")
-                .hint("give what `base64 FILE` prints"));
-        }
-        let principal = CString::new(principal.trim())
-            .map_err(|_| Error::config("a principal cannot hold a NUL"))?;
+        let principal = CString::new(principal.trim()).map_err(Error::config)?;
         let cache = format!(
             "MEMORY:pagewake-{}",
             ACCOUNTS.fetch_add(1, Ordering::Relaxed)

@@ -2,6 +2,7 @@
 
 mod connections;
 mod firebird;
+mod mssql;
 mod odbc;
 mod rest;
 mod sinks;

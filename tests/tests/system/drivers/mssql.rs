@@ -1,0 +1,128 @@
+//! There is no SQL Server here, so these go only as far as the login that one would get.
+
+use std::collections::VecDeque;
+use std::fs;
+use std::io::{self, Read, Write};
+use std::net::{TcpListener, TcpStream};
+
+use native_tls::{Identity, Protocol, TlsAcceptor};
+use pagewake_tests::drivers::Realm;
+use pagewake_tests::network::{Certificates, unused_port};
+use serde_json::json;
+
+use super::{Make, Trial};
+
+const REPLY: u8 = 4;
+const PRELOGIN: u8 = 0x12;
+
+/// One TDS message, without its packets' headers.
+fn receive(from: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut message = Vec::new();
+    loop {
+        let mut header = [0; 8];
+        from.read_exact(&mut header)?;
+        let length = u16::from_be_bytes([header[2], header[3]]) - 8;
+        from.take(length.into()).read_to_end(&mut message)?;
+        if header[1] & 1 == 1 {
+            return Ok(message);
+        }
+    }
+}
+
+fn send(to: &mut TcpStream, kind: u8, message: &[u8]) -> io::Result<()> {
+    let [high, low] = (message.len() as u16 + 8).to_be_bytes();
+    to.write_all(&[&[kind, 1, high, low, 0, 0, 1, 0], message].concat())
+}
+
+/// Carries the TLS handshake inside TDS packets, and then steps aside.
+#[derive(Debug)]
+struct Handshake {
+    socket: TcpStream,
+    unread: VecDeque<u8>,
+    over: bool,
+}
+
+impl Read for Handshake {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.over {
+            return self.socket.read(buffer);
+        }
+        if self.unread.is_empty() {
+            self.unread = receive(&mut self.socket)?.into();
+        }
+        self.unread.read(buffer)
+    }
+}
+
+impl Write for Handshake {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        send(&mut self.socket, PRELOGIN, bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn accept_login(listener: &TcpListener, certificates: &Certificates) -> Option<Vec<u8>> {
+    /// The options VERSION and ENCRYPTION, which is on.
+    const OPTIONS: &[u8] = &[0, 0, 11, 0, 6, 1, 0, 17, 0, 1, 0xff, 16, 0, 0, 0, 0, 0, 1];
+    let (mut socket, _) = listener.accept().unwrap();
+    receive(&mut socket).ok()?;
+    send(&mut socket, REPLY, OPTIONS).ok()?;
+    let [leaf, key] =
+        ["leaf.pem", "leaf.key"].map(|name| fs::read(certificates.path(name)).unwrap());
+    let mut builder = TlsAcceptor::builder(Identity::from_pkcs8(&leaf, &key).unwrap());
+    let acceptor = builder
+        .max_protocol_version(Some(Protocol::Tlsv12))
+        .build()
+        .unwrap();
+    let handshake = Handshake {
+        socket,
+        unread: VecDeque::new(),
+        over: false,
+    };
+    let mut tls = acceptor.accept(handshake).ok()?;
+    tls.get_mut().over = true;
+    receive(&mut tls).ok()
+}
+
+/// The login that a step sends to `port`, if it sends one.
+fn login(t: &Trial, port: u16, certificates: &Certificates) -> Option<String> {
+    let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
+    t.write_step(json!({"sql": "SELECT 1"}));
+    fs::write(t.sandbox.path("messages"), "{}").unwrap();
+    let login = std::thread::scope(|scope| {
+        let server = scope.spawn(move || accept_login(&listener, certificates));
+        let messages = fs::File::open(t.sandbox.path("messages")).unwrap();
+        let output = t.command(&["exec", "step.json"]).stdin(messages).output();
+        eprintln!("{output:?}");
+        // Ends the wait if the command never came.
+        TcpStream::connect(("127.0.0.1", port)).ok();
+        server.join().unwrap()
+    });
+    login.map(|login| String::from_utf8_lossy(&login).into_owned())
+}
+
+#[test]
+fn the_login_carries_a_ticket_for_the_servers_principal() {
+    let mut t = Trial::new(Make::Kerberos).unwrap();
+    let port = Realm::get().sql_server_port;
+    t.subject.connection["database_url"] = json!(format!("mssql://127.0.0.1:{port}/erp"));
+    let login = login(&t, port, &Certificates::generate()).unwrap();
+    for part in ["PAGEWAKE.TEST", "MSSQLSvc", &format!("127.0.0.1:{port}")] {
+        assert!(login.contains(part), "{part}");
+    }
+}
+
+#[test]
+fn with_ssl_only_a_trusted_server_gets_the_login() {
+    let (mut t, certificates) = (Trial::new(Make::Sqlite).unwrap(), Certificates::generate());
+    let trusting = format!("ssl_ca={}", certificates.path("ca.pem"));
+    for (option, sent) in [("encrypt=true", false), (&trusting, true)] {
+        let port = unused_port();
+        t.subject.connection =
+            json!({"database_url": format!("mssql://etl:secret@127.0.0.1:{port}/erp?{option}")});
+        assert_eq!(login(&t, port, &certificates).is_some(), sent, "{option}");
+    }
+}
