@@ -30,6 +30,7 @@ mod odbc;
 mod oracle;
 #[cfg(feature = "postgresql")]
 mod postgresql;
+mod registry;
 mod request;
 #[cfg(feature = "_rest")]
 mod rest;
@@ -44,6 +45,7 @@ use std::sync::Arc;
 
 pub(crate) use address::{Address, Kerberos};
 pub(crate) use dialect::{Dialect, list};
+pub(crate) use registry::DATABASES;
 pub(crate) use request::{Direction, Outcome, Request, Savepoint, Slot};
 pub(crate) use system::{Lease, System, SystemSpec};
 
@@ -74,112 +76,6 @@ pub(crate) enum Use {
     /// Whatever a lone statement step's SQL does.
     Step,
 }
-
-#[cfg(not(all(
-    feature = "postgresql",
-    feature = "mysql",
-    feature = "mssql",
-    feature = "oracle",
-    feature = "kusto",
-    feature = "bigquery",
-    feature = "firebird",
-    feature = "odbc"
-)))]
-const fn absent(
-    names: &'static [&'static str],
-    keys: &'static [&'static str],
-    why: &'static str,
-) -> Database {
-    Database {
-        names,
-        keys,
-        configure: Err(why),
-    }
-}
-
-// Known to every build, so that one without the driver names the feature and not an unknown key.
-const ORACLE_KEYS: &[&str] = &["service_name", "sid"];
-const KUSTO_KEYS: &[&str] = &[
-    "azure_ad_client_id",
-    "azure_ad_client_secret",
-    "azure_ad_tenant_id",
-    "azure_user_msi",
-    "kusto_endpoint",
-    "azure_ad_authority_host",
-    "azure_msi_endpoint",
-];
-const BIGQUERY_KEYS: &[&str] = &[
-    "gcloud_b64_credentials",
-    "bigquery_project_id",
-    "bigquery_dataset",
-    "bigquery_location",
-    "bigquery_endpoint",
-    "gcloud_token_endpoint",
-];
-
-pub(crate) const DATABASES: &[Database] = &[
-    sqlite::DATABASE,
-    #[cfg(feature = "postgresql")]
-    postgresql::DATABASE,
-    #[cfg(not(feature = "postgresql"))]
-    absent(
-        &["postgresql", "postgres"],
-        &[],
-        "this build lacks the cargo feature `postgresql`",
-    ),
-    #[cfg(feature = "mysql")]
-    mysql::DATABASE,
-    #[cfg(not(feature = "mysql"))]
-    absent(
-        &["mysql", "mariadb"],
-        &[],
-        "this build lacks the cargo feature `mysql`",
-    ),
-    #[cfg(feature = "mssql")]
-    mssql::DATABASE,
-    #[cfg(not(feature = "mssql"))]
-    absent(
-        &["mssql", "sqlserver"],
-        &[],
-        "this build lacks the cargo feature `mssql`",
-    ),
-    #[cfg(feature = "oracle")]
-    oracle::DATABASE,
-    #[cfg(not(feature = "oracle"))]
-    absent(
-        &["oracle"],
-        ORACLE_KEYS,
-        "this build lacks the cargo feature `oracle`",
-    ),
-    #[cfg(feature = "kusto")]
-    kusto::DATABASE,
-    #[cfg(not(feature = "kusto"))]
-    absent(
-        &["kustosql"],
-        KUSTO_KEYS,
-        "this build lacks the cargo feature `kusto`",
-    ),
-    #[cfg(feature = "bigquery")]
-    bigquery::DATABASE,
-    #[cfg(not(feature = "bigquery"))]
-    absent(
-        &["bigquery"],
-        BIGQUERY_KEYS,
-        "this build lacks the cargo feature `bigquery`",
-    ),
-    #[cfg(feature = "firebird")]
-    firebird::DATABASE,
-    #[cfg(not(feature = "firebird"))]
-    absent(
-        &["firebird", "firebirdsql"],
-        &[],
-        "this build lacks the cargo feature `firebird`",
-    ),
-    #[cfg(feature = "odbc")]
-    odbc::DATABASE,
-    #[cfg(not(feature = "odbc"))]
-    absent(&["odbc"], &[], "this build lacks the cargo feature `odbc`"),
-];
 
 /// One configured database.
 pub(crate) trait Driver: Send + Sync {
@@ -445,48 +341,5 @@ pub(crate) fn dialect_named(name: &str) -> &'static dyn Dialect {
         #[cfg(feature = "mysql")]
         "mysql" => &mysql::MYSQL,
         _ => &sqlite::Sqlite,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use crate::job::Job;
-
-    #[test]
-    fn a_feature_is_named_exactly_when_the_build_lacks_it() {
-        for (keys, feature, built) in [
-            (
-                "database_type: firebird",
-                "firebird",
-                cfg!(feature = "firebird"),
-            ),
-            ("database_type: odbc", "odbc", cfg!(feature = "odbc")),
-            ("database_type: mssql", "mssql", cfg!(feature = "mssql")),
-            (
-                "database_type: oracle, sid: a",
-                "oracle",
-                cfg!(feature = "oracle"),
-            ),
-            (
-                "database_type: bigquery, bigquery_dataset: a",
-                "bigquery",
-                cfg!(feature = "bigquery"),
-            ),
-            (
-                "database_type: kustosql, azure_user_msi: a",
-                "kusto",
-                cfg!(feature = "kusto"),
-            ),
-        ] {
-            let job = format!(
-                "{{ systems: {{ db: {{ {keys} }} }}, pipes: [{{ name: p, source: {{ type: tap, system: db }} }}] }}"
-            );
-            let error = Job::parse(&job, ".").err().unwrap().to_string();
-            assert_eq!(
-                error.contains(&format!("feature `{feature}`")),
-                !built,
-                "{error}"
-            );
-        }
     }
 }

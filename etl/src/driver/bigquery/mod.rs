@@ -15,7 +15,7 @@ use crate::value::Value;
 
 pub(super) const DATABASE: Database = Database {
     names: &["bigquery"],
-    keys: super::BIGQUERY_KEYS,
+    keys: super::registry::BIGQUERY_KEYS,
     configure: Ok(connect::configure),
 };
 

@@ -16,7 +16,7 @@ use crate::value::{Value, hex};
 
 pub(super) const DATABASE: Database = Database {
     names: &["kustosql"],
-    keys: super::KUSTO_KEYS,
+    keys: super::registry::KUSTO_KEYS,
     configure: Ok(connect::configure),
 };
 

@@ -189,6 +189,18 @@ pub(super) struct OdbcSession {
     broken: bool,
 }
 
+impl OdbcSession {
+    /// Drivers report a lost connection under the state that stands for any error.
+    fn blame_connection(&mut self, result: Result<()>) -> Result<()> {
+        match result {
+            Err(error) if error.kind() == ErrorKind::Failed && !self.is_alive() => {
+                Err(error.with_kind(ErrorKind::Unavailable))
+            }
+            result => result,
+        }
+    }
+}
+
 impl Session for OdbcSession {
     fn transact(&mut self, access: Access, work: Work<'_>) -> Result<()> {
         if self.broken {
@@ -211,12 +223,7 @@ impl Session for OdbcSession {
             true => self.connection.commit(),
             false => self.connection.rollback(),
         };
-        match result.and(ended.map_err(explain)) {
-            Err(error) if error.kind() == ErrorKind::Failed && !self.is_alive() => {
-                Err(error.with_kind(ErrorKind::Unavailable))
-            }
-            result => result,
-        }
+        self.blame_connection(result.and(ended.map_err(explain)))
     }
 
     fn autocommit(&mut self, work: Work<'_>) -> Result<()> {
@@ -227,7 +234,7 @@ impl Session for OdbcSession {
         let result = work(&mut OdbcTransaction(self));
         let restored = self.connection.set_autocommit(false);
         self.broken |= restored.is_err();
-        result
+        self.blame_connection(result)
     }
 
     fn is_alive(&mut self) -> bool {

@@ -13,7 +13,7 @@ use crate::value::Value;
 
 pub(super) const DATABASE: Database = Database {
     names: &["oracle"],
-    keys: super::ORACLE_KEYS,
+    keys: super::registry::ORACLE_KEYS,
     configure: Ok(connect::configure),
 };
 
