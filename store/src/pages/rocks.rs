@@ -126,6 +126,37 @@ impl PageDirectory {
         Ok(cut.clone())
     }
 
+    /// Has RocksDB check each block of these table files of a checkpoint, by reading their keys.
+    pub fn check_tables(&self, checkpoint: &Path, names: &[&str]) -> Result<()> {
+        let check = || {
+            let families = Rocks::list_cf(&options(), checkpoint)?;
+            let families = descriptors(&families);
+            let rocks =
+                Rocks::open_cf_descriptors_read_only(&options(), checkpoint, families, false)?;
+            let mut ranges = rocks.live_files()?;
+            ranges.retain(|table| names.contains(&table.name.trim_start_matches('/')));
+            // In this order, keys that several tables cover are read once.
+            ranges.sort_by_key(|table| (table.column_family_name.clone(), table.start_key.clone()));
+            for tables in ranges.chunk_by(|a, b| a.column_family_name == b.column_family_name) {
+                let Some(family) = rocks.cf_handle(&tables[0].column_family_name) else {
+                    continue;
+                };
+                let (mut keys, mut read_to) = (rocks.raw_iterator_cf(&family), None);
+                for table in tables {
+                    let start = table.start_key.as_deref().max(read_to);
+                    keys.seek(start.unwrap_or_default());
+                    while keys.valid() && keys.key() <= table.end_key.as_deref() {
+                        keys.next();
+                    }
+                    keys.status()?;
+                    read_to = read_to.max(table.end_key.as_deref());
+                }
+            }
+            Ok(())
+        };
+        check().map_err(failure(&self.path))
+    }
+
     /// RocksDB compacts only as more is written, so a file that has shrunk would keep its old size
     /// in every snapshot.
     pub fn compact_shrunk_files(&self) {

@@ -49,7 +49,17 @@ impl Snapshotter {
         let bookmark = Bookmark::from(&cut.bookmark);
 
         let (mut sound, mut manifests) = read_manifests(&shelf, &catalog)?;
-        let manifest = self.ship(&shelf, &checkpoint, &bookmark, &manifests, occasion)?;
+        let (files, new) = self.plan(&shelf, &checkpoint, &bookmark, &manifests, occasion)?;
+        // Damage that was there before our checksum would pass for sound, and outlive good snapshots.
+        let new_names: Vec<_> = new.iter().map(|file| file.name.as_str()).collect();
+        (pages.check_tables(&checkpoint, &new_names)).map_err(with_advice)?;
+        for file in &new {
+            shelf.ship(&checkpoint.join(&file.name), file)?;
+        }
+        let manifest = Manifest {
+            bookmark: Some(bookmark.into()),
+            files,
+        };
         shelf.put(
             shelf::path(MANIFESTS, &manifest::name(&bookmark)),
             manifest::encode(&manifest),
@@ -106,14 +116,15 @@ impl Snapshotter {
         Ok(bookmark.chain.position)
     }
 
-    fn ship(
+    /// All of the snapshot's files, and those of them that the shelf lacks.
+    fn plan(
         &mut self,
         shelf: &Shelf,
         checkpoint: &Path,
         bookmark: &Bookmark,
         kept: &BTreeMap<String, Manifest>,
         occasion: Occasion,
-    ) -> Result<Manifest> {
+    ) -> Result<(Vec<ManifestFile>, Vec<ManifestFile>)> {
         let present = shelf.list(FILES)?;
         let shipped: BTreeMap<_, _> = (kept.values().flat_map(|manifest| &manifest.files))
             .filter(|file| present.get(&file.object) == Some(&file.size))
@@ -134,17 +145,16 @@ impl Snapshotter {
         names.retain(|name| !name.ends_with(".log"));
         self.fingerprints
             .retain(|name, _| transfer::is_immutable(name) && names.binary_search(name).is_ok());
-        let mut files = Vec::new();
+        let (mut files, mut new) = (Vec::new(), Vec::new());
         for name in names {
             let source = checkpoint.join(&name);
             let known = self.fingerprints.get(&name).copied();
             let trusted = known.filter(|_| occasion == Occasion::Due);
             let (size, checksum) = trusted.map_or_else(|| transfer::fingerprint(&source), Ok)?;
             if known.is_some_and(|known| known != (size, checksum)) {
-                return Err(Error::damaged(format_args!(
-                    "{name} of the page directory has changed on the disk: \
-                     close the store, delete its pages directory and open it again"
-                )));
+                return Err(with_advice(Error::damaged(format_args!(
+                    "{name} of the page directory has changed on the disk"
+                ))));
             }
             self.fingerprints.insert(name.clone(), (size, checksum));
             // Only table files are shared, so that one small damaged file costs one snapshot.
@@ -162,13 +172,21 @@ impl Snapshotter {
                 size,
                 checksum,
             };
-            shelf.ship(&source, &file)?;
+            new.push(file.clone());
             files.push(file);
         }
-        Ok(Manifest {
-            bookmark: Some((*bookmark).into()),
-            files,
-        })
+        Ok((files, new))
+    }
+}
+
+/// A table file may be linked into the snapshots, and then the page directory is the best copy left.
+fn with_advice(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Damaged => Error::damaged(format_args!(
+            "{error}. If verify names only the page directory, close the store and delete that. \
+             If it names a snapshot file, which may be the same file, first copy out what can be read"
+        )),
+        _ => error,
     }
 }
 

@@ -161,6 +161,30 @@ fn a_damaged_page_directory_is_named_by_verify_and_rebuilt_from_the_log() {
 }
 
 #[test]
+fn damage_to_a_table_file_that_was_never_shipped_does_not_reach_the_snapshots() {
+    let (original, contents) = history();
+    let place = Place::new();
+    copy_tree(&original.path(""), &place.path(""));
+    let shipped = files_in(&place.path("log/snapshots/files"));
+    let unshipped = files_in(&place.path("store/pages"))
+        .into_iter()
+        .filter(|file| name(file).ends_with(".sst"))
+        .filter(|file| !shipped.iter().any(|old| name(old).ends_with(name(file))));
+    let largest = unshipped.max_by_key(|file| file.metadata().unwrap().len());
+    flip_at(&largest.unwrap(), |bytes| bytes.len() / 2);
+
+    let store = place.open();
+    for _ in 0..2 {
+        assert_refused(store.snapshot(), ErrorKind::Damaged, "page directory");
+    }
+    internals::crash(&store);
+
+    fs::remove_dir_all(place.path("store/pages")).unwrap();
+    assert_eq!(recovered(&place).unwrap(), contents);
+    place.builder().verify().unwrap();
+}
+
+#[test]
 fn requested_snapshots_replace_damaged_files() {
     let (original, contents) = history();
     let place = Place::new();
