@@ -40,7 +40,10 @@ impl Options {
             if !name.starts_with('_') && earlier.any(|(earlier, _)| earlier == name) {
                 return Err(refusal(format_args!("the URI gives {name} twice")));
             }
-            options.set(name, value)?;
+            // An `&` in a password makes the rest of the log's URL look like parameters.
+            let mut rest = request.parameters[index..].iter();
+            let may_be_secret = rest.any(|(name, value)| name.contains('@') || value.contains('@'));
+            options.set(name, value, may_be_secret)?;
         }
         let for_writers = [
             ("takeover", options.takeover),
@@ -56,7 +59,7 @@ impl Options {
         }
     }
 
-    fn set(&mut self, name: &str, value: &str) -> Result<()> {
+    fn set(&mut self, name: &str, value: &str, may_be_secret: bool) -> Result<()> {
         let needs = |what: &str| refusal(format_args!("the URI parameter {name} must be {what}"));
         let time = || humantime::parse_duration(value).map_err(|_| needs("a time such as 2s"));
         let flag = || match value.to_ascii_lowercase().as_str() {
@@ -81,7 +84,7 @@ impl Options {
             "nolock" | "immutable" => {}
             _ if name.starts_with('_') || NOT_OURS.contains(&name) => {}
             // Ignoring a mistyped `log` would quietly keep the log on this machine's disk.
-            _ => return Err(unknown(name)),
+            _ => return Err(unknown(name, may_be_secret)),
         }
         Ok(())
     }
@@ -136,11 +139,14 @@ fn first_flagged<const N: usize>(names: [(&'static str, bool); N]) -> Option<&'s
     names.into_iter().find_map(|(name, is)| is.then_some(name))
 }
 
-fn unknown(name: &str) -> pagewake_vfs::VfsError {
-    // An `&` in a password makes the rest of the log's URL look like a name.
+fn unknown(name: &str, may_be_secret: bool) -> pagewake_vfs::VfsError {
     let is_word = name.len() <= MAX_SHOWN_NAME_BYTES
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    let shown = if is_word { name } else { "…" };
+    let shown = if is_word && !may_be_secret {
+        name
+    } else {
+        "…"
+    };
     refusal(format_args!(
         "unknown URI parameter \"{shown}\": there are log, snapshots, mode, takeover, cache_bytes, \
          lease, retain and commit_timeout. Inside a log's URL, write & as %26"

@@ -152,6 +152,7 @@ def a_failed_open_names_its_cause_and_makes_nothing():
     for parameters, cause in [
         ("lgo=file://log", 'unknown URI parameter "lgo"'),
         ("log=nats://me:a&hunter2@127.0.0.1/x", "write & as %26"),
+        ("log=nats://me:a&hunter2=b@127.0.0.1/x", 'parameter "…"'),
         ("log=ftp://me:hunter2@x", "unknown kind of log"),
         ("log=", "a log is named by a URL"),
         ("log=file://a&log=file://b", "gives log twice"),
