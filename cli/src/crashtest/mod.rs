@@ -167,7 +167,7 @@ impl Crashtest {
             let Some(query) = &self.invariant else {
                 continue;
             };
-            match recovery::check_invariant(&store, rehearsal, query)? {
+            match recovery::check_invariant(&store, &moment.attached, query)? {
                 Ok(true) => never_applied = None,
                 Ok(false) => return finding("the invariant does not hold".into(), None),
                 Err(lack) => never_applied = never_applied.map(|_| lack),
@@ -220,14 +220,8 @@ fn read_script(path: &Path) -> Result<Vec<Statement>> {
     let file = File::open(path).context("cannot read it")?;
     let statements: Vec<_> = script::statements(file).collect::<Result<_>>()?;
     for Statement { sql, line } in &statements {
-        let opens_file = ["ATTACH", "VACUUM"].iter().any(|word| {
-            sql.get(..6)
-                .is_some_and(|start| start.eq_ignore_ascii_case(word))
-        });
         if sql.starts_with('.') {
             bail!("line {line}: dot-commands cannot be crash-tested");
-        } else if opens_file && sql.contains("vfs=") {
-            bail!("line {line}: a file outside the store would be changed, and more than once");
         }
     }
     anyhow::ensure!(!statements.is_empty(), "it has no statements");

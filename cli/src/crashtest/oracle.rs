@@ -6,15 +6,31 @@ use std::path::Path;
 use anyhow::Result;
 use pagewake::internals::Contents;
 use rusqlite::Connection;
+use rusqlite::backup::{Backup, StepResult};
 
 use super::rehearsal::{attached_files, execute};
 use crate::sql::script::Statement;
 
-/// By database and table, a count of rows and a digest. Empty tables are left out.
+/// By database and table or pragma, a count of rows and a digest. What is empty is left out.
 pub type State = BTreeMap<(String, String), (usize, u64)>;
 
-pub fn read_into(state: &mut State, db: &Connection, alias: &str, file: &str) -> Result<()> {
-    let tables = Contents::read(db, alias, |_| true)?.0.into_iter();
+pub fn read_into(state: &mut State, db: &Connection, file: &str) -> Result<()> {
+    // A script can fail this by itself, as with `ignore_check_constraints`.
+    let verdict = db.query_row("PRAGMA integrity_check(1)", [], |row| {
+        row.get::<_, String>(0)
+    });
+    let mut pragmas = vec![(
+        "integrity_check",
+        u64::from(verdict.ok().as_deref() != Some("ok")),
+    )];
+    for name in ["user_version", "application_id"] {
+        let value: i64 = db.pragma_query_value(None, name, |row| row.get(0))?;
+        pragmas.push((name, value.cast_unsigned()));
+    }
+    for (name, value) in pragmas.into_iter().filter(|(_, value)| *value != 0) {
+        state.insert((file.into(), format!("PRAGMA {name}")), (1, value));
+    }
+    let tables = Contents::read(db, "main", |_| true)?.0.into_iter();
     let filled = tables.filter(|(_, (rows, _))| *rows > 0);
     state.extend(filled.map(|(table, digest)| ((file.into(), table), digest)));
     Ok(())
@@ -45,19 +61,26 @@ fn read_all(db: &Connection) -> Result<State> {
     for entry in std::fs::read_dir(".")? {
         let file = entry?.file_name().to_string_lossy().into_owned();
         match attached.iter().find(|(_, name)| **name == file) {
-            Some((alias, _)) => read_into(&mut state, db, alias, &file)?,
+            Some((alias, _)) => read_into(&mut state, &fresh_copy(db, alias)?, &file)?,
             None if ["-journal", "-wal", "-shm"]
                 .iter()
                 .any(|end| file.ends_with(end)) => {}
             None => read_into(
                 &mut state,
                 &Connection::open(Path::new(".").join(&file))?,
-                "main",
                 &file,
             )?,
         }
     }
     Ok(state)
+}
+
+/// The script's connection has settings of its own, and may hold its files exclusively.
+fn fresh_copy(db: &Connection, alias: &str) -> Result<Connection> {
+    let mut copy = Connection::open("")?;
+    let step = Backup::new_with_names(db, alias, &mut copy, "main")?.step(-1)?;
+    anyhow::ensure!(step == StepResult::Done, "plain SQLite's {alias} is locked");
+    Ok(copy)
 }
 
 /// Says how `found` differs from all that is `allowed`, if it does.
@@ -76,11 +99,13 @@ pub fn difference(found: &State, allowed: &[State], is_atomic: bool) -> Option<S
         {
             let key = tables.last()?;
             let rows = |state: &State| state.get(*key).map_or(0, |(rows, _)| *rows);
+            let counts = match key.1.starts_with("PRAGMA ") {
+                true => String::new(),
+                false => format!(" ({} rows, against {})", rows(found), rows(allowed.last()?)),
+            };
             return Some(format!(
-                "{} in {file} differs from plain SQLite's ({} rows, against {})",
-                key.1,
-                rows(found),
-                rows(allowed.last()?)
+                "{} in {file} differs from plain SQLite's{counts}",
+                key.1
             ));
         }
     }

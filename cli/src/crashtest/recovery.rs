@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use pagewake::{Position, Store, internals};
 use rusqlite::types::ValueRef;
 
 use super::oracle::{self, State};
-use super::rehearsal::Rehearsal;
+use super::rehearsal::{Attachments, Rehearsal};
 use crate::exit::BadUsage;
 use crate::sql::without_sql;
 
@@ -19,10 +19,7 @@ pub fn after_crash(
     internals::cut_log(&rehearsal.log(), &directory.join("log"), position)?;
     let (store, mut state) = (Store::builder(directory).open()?, State::new());
     for (name, _) in store.status()?.databases {
-        let db = store.connect_to(&name)?;
-        let verdict: String = db.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
-        ensure!(verdict == "ok", "{name} fails integrity_check: {verdict}");
-        oracle::read_into(&mut state, &db, "main", &name)?;
+        oracle::read_into(&mut state, &*store.connect_to(&name)?, &name)?;
     }
     Ok((store, state))
 }
@@ -30,12 +27,20 @@ pub fn after_crash(
 /// Whether the invariant holds, or what it needs that the script has not made yet.
 pub fn check_invariant(
     store: &Store,
-    rehearsal: &Rehearsal,
+    attached: &Attachments,
     query: &str,
 ) -> Result<Result<bool, String>> {
     let bad = |cause: &dyn std::fmt::Display| BadUsage(format!("the invariant: {cause}"));
     let db = store.connect()?;
-    for (alias, name) in &rehearsal.attached {
+    // While it is empty, the main database has no encoding yet, and attached ones must agree with it.
+    for name in attached.values() {
+        let other = store.connect_to(name)?;
+        if other.pragma_query_value(None, "schema_version", |row| row.get::<_, bool>(0))? {
+            let encoding: String = other.pragma_query_value(None, "encoding", |row| row.get(0))?;
+            db.pragma_update(None, "encoding", encoding)?;
+        }
+    }
+    for (alias, name) in attached {
         db.execute("ATTACH ?1 AS ?2", [name, alias])?;
     }
     let mut statement = match db.prepare(query).map_err(without_sql) {

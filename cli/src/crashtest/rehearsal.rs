@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use pagewake::internals::{self, Tuning};
 use pagewake::{Position, Store};
-use rusqlite::Connection;
 use rusqlite::functions::FunctionFlags;
+use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
+use rusqlite::{Connection, ErrorCode, ffi};
 
 use crate::sql::script::Statement;
 use crate::sql::without_sql;
@@ -22,8 +23,6 @@ const NOT_DETERMINISTIC: [(&str, i32); 5] = [
 
 pub struct Rehearsal {
     pub directory: PathBuf,
-    /// By alias, the databases that the script attached.
-    pub attached: BTreeMap<String, String>,
     /// How things stood at the start, and after each statement.
     marks: Vec<Mark>,
 }
@@ -32,7 +31,11 @@ struct Mark {
     position: Position,
     is_between_transactions: bool,
     is_atomic: bool,
+    attached: Attachments,
 }
+
+/// By alias, the database that the script last attached under it.
+pub type Attachments = BTreeMap<String, String>;
 
 /// What a crash at one position interrupts.
 pub struct Moment {
@@ -41,6 +44,7 @@ pub struct Moment {
     pub boundaries: Vec<usize>,
     /// Otherwise each database may be at either boundary.
     pub is_atomic: bool,
+    pub attached: Attachments,
 }
 
 impl Rehearsal {
@@ -52,34 +56,36 @@ impl Rehearsal {
             ..Tuning::default()
         };
         let store = internals::tune(Store::builder(directory.join("store")), tuning).open()?;
-        let db = store.connect()?;
+        let mut db = store.connect()?;
         for (name, arguments) in NOT_DETERMINISTIC {
             db.create_scalar_function(name, arguments, FunctionFlags::SQLITE_INNOCUOUS, move |_| {
                 let cause = format!("{name} is not deterministic, so no two runs can be compared: use fixed values");
                 Err::<bool, _>(rusqlite::Error::UserFunctionError(cause.into()))
             })?;
         }
+        db.authorizer(Some(keep_inside_the_store))?;
+        let mut aliases = Attachments::new();
         let start = Mark {
             position: store.position(),
             is_between_transactions: true,
             is_atomic: true,
+            attached: Attachments::new(),
         };
         let mut rehearsal = Self {
             directory: directory.into(),
-            attached: BTreeMap::new(),
             marks: vec![start],
         };
         for statement in statements {
             execute(&db, statement)?;
             let attached = attached_files(&db)?;
+            aliases.extend(attached.clone());
+            aliases.remove("main");
             rehearsal.marks.push(Mark {
                 position: store.barrier().wait()?,
                 is_between_transactions: db.is_autocommit(),
                 is_atomic: attached.len() < 2 || commits_as_one(&db, attached.keys())?,
+                attached: aliases.clone(),
             });
-            rehearsal
-                .attached
-                .extend(attached.into_iter().filter(|(alias, _)| alias != "main"));
         }
         internals::crash(&store);
         Ok(rehearsal)
@@ -109,7 +115,21 @@ impl Rehearsal {
                 .chain(after)
                 .collect(),
             is_atomic: mark.is_atomic,
+            attached: mark.attached.clone(),
         }
+    }
+}
+
+/// A URI can name another VFS, and so a real file. `VACUUM INTO` attaches its target too.
+fn keep_inside_the_store(context: AuthContext<'_>) -> Authorization {
+    match context.action {
+        AuthAction::Attach { filename } if filename.starts_with("file:") => Authorization::Deny,
+        // The name is an expression, whose value SQLite does not tell.
+        AuthAction::Unknown {
+            code: ffi::SQLITE_ATTACH,
+            ..
+        } => Authorization::Deny,
+        _ => Authorization::Allow,
     }
 }
 
@@ -121,7 +141,13 @@ pub fn execute(db: &Connection, statement: &Statement) -> Result<()> {
         Ok(())
     };
     run()
-        .map_err(without_sql)
+        .map_err(|error: rusqlite::Error| match error.sqlite_error_code() {
+            Some(ErrorCode::AuthorizationForStatementDenied) => anyhow!(
+                "a file outside the store could be changed, and more than once: \
+                 give a plain name in quotes, such as 'other.db'"
+            ),
+            _ => without_sql(error).into(),
+        })
         .with_context(|| format!("line {}", statement.line))
 }
 

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use rusqlite::Connection;
 use rusqlite::types::ValueRef;
+use rusqlite::{Connection, ErrorCode};
+
+const UNREADABLE: (usize, u64) = (1, 0);
 
 /// The schema and each table, as a count of rows and a digest in which their order plays no part.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -32,7 +34,14 @@ impl Contents {
                 && !tables.contains_key(&name)
             {
                 let rows = format!("SELECT * FROM {schema}.{}", quote(&name));
-                tables.insert(name, digest(db, &rows, |_| Ok(true))?);
+                let read = digest(db, &rows, |_| Ok(true)).or_else(|error| {
+                    let is_io = error.sqlite_error_code() == Some(ErrorCode::SystemIoFailure);
+                    // One whose content table is gone, say, is unreadable in plain SQLite too.
+                    (kind == "virtual" && !is_io)
+                        .then_some(UNREADABLE)
+                        .ok_or(error)
+                });
+                tables.insert(name, read?);
             }
         }
         Ok(Self(tables))

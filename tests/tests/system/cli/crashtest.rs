@@ -75,6 +75,52 @@ fn a_failure_comes_with_a_command_that_repeats_it() {
 }
 
 #[test]
+fn what_plain_sqlite_does_too_is_no_finding() {
+    for sql in [
+        "CREATE TABLE t (n CHECK (n > 0)); PRAGMA ignore_check_constraints = 1; INSERT INTO t VALUES (0)",
+        "CREATE VIRTUAL TABLE f USING fts5(body, content = later); CREATE TABLE later (body)",
+        "PRAGMA locking_mode = EXCLUSIVE; PRAGMA user_version = -3; PRAGMA application_id = 7",
+        "PRAGMA page_size = 512; PRAGMA journal_mode = WAL; CREATE TABLE t (n); VACUUM INTO 'copy.db'",
+    ] {
+        with_script(sql).ok(&["crashtest", "s.sql"]);
+    }
+    with_script(format!(
+        "PRAGMA encoding = 'UTF-16'; {}",
+        BANK.replace(
+            "CREATE TABLE a (balance); CREATE TABLE o.b (balance, filler);",
+            "CREATE TABLE o.b (balance, filler); CREATE TABLE a (balance);"
+        )
+    ))
+    .ok(&["crashtest", "s.sql", "--invariant", SUM]);
+}
+
+#[test]
+fn the_invariant_sees_the_database_that_an_alias_named_at_the_time() {
+    let sandbox = with_script(
+        "ATTACH 'a.db' AS o; CREATE TABLE o.t AS SELECT 0 AS n; DETACH o;
+         ATTACH 'b.db' AS o; CREATE TABLE o.t AS SELECT 1 AS n;",
+    );
+    let arguments = ["crashtest", "s.sql", "--invariant", "SELECT n FROM o.t"];
+    sandbox.fails(&arguments, 1, "invariant does not hold");
+}
+
+#[test]
+fn no_real_file_is_changed() {
+    let sandbox = Sandbox::new();
+    let file = sandbox.path("mine.db");
+    let uri = format!("file:{}?vf%73=unix", file.display());
+    for sql in [
+        format!("/* first */\nATTACH '{uri}' AS m; CREATE TABLE m.t (n)"),
+        format!("ATTACH '' || '{uri}' AS m; CREATE TABLE m.t (n)"),
+        format!("CREATE TABLE t (n); -- then\nVACUUM INTO '' || '{uri}'"),
+    ] {
+        fs::write(sandbox.path("s.sql"), sql).unwrap();
+        sandbox.fails(&["crashtest", "s.sql"], 2, "outside the store");
+        assert!(!file.exists());
+    }
+}
+
+#[test]
 fn what_cannot_be_tested_is_named() {
     for (sql, cause) in [
         (
