@@ -33,9 +33,11 @@ simulate: setup
 fuzz: setup
 	scripts/fuzz $(or $(SECONDS),60) $(TARGETS)
 
-# GROUPS picks benchmarks (`all` adds the long ones), and JSON names a file for the ratios.
+# GROUPS picks benchmarks (`all` adds the long ones), SCALE multiplies their size, and JSON and
+# CHART name files for the ratios.
 bench: setup servers
-	scripts/bench $(GROUPS) $(if $(JSON),--json $(abspath $(JSON)))
+	scripts/bench $(GROUPS) $(if $(JSON),--json $(abspath $(JSON))) \
+		$(if $(CHART),--chart $(abspath $(CHART))) $(if $(SCALE),--scale $(SCALE))
 
 dist: setup
 	scripts/dist

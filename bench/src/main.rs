@@ -1,5 +1,6 @@
 //! Side-by-side benchmarks. Every figure is a ratio between two things measured in the same run.
 
+mod chart;
 mod etl;
 mod harness;
 mod network;
@@ -27,6 +28,9 @@ struct Arguments {
     /// Also write the ratios to this file
     #[arg(long)]
     json: Option<PathBuf>,
+    /// Also draw the ratios against plain SQLite in this SVG file
+    #[arg(long)]
+    chart: Option<PathBuf>,
     /// Interleaved rounds, of which the median counts
     #[arg(long, default_value_t = 5)]
     rounds: usize,
@@ -73,6 +77,9 @@ fn main() -> Result<ExitCode> {
     }
     if let Some(path) = arguments.json {
         std::fs::write(path, serde_json::to_string_pretty(&bench.figures)? + "\n")?;
+    }
+    if let Some(path) = arguments.chart {
+        std::fs::write(path, chart::svg(&bench.figures))?;
     }
     Ok(ExitCode::SUCCESS)
 }
