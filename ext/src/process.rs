@@ -1,6 +1,7 @@
 //! What the host may do to its process without telling us: fork it, and end it.
 
-use std::sync::Once;
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pagewake_vfs::Result;
@@ -12,13 +13,20 @@ static HAS_THREADS: AtomicBool = AtomicBool::new(false);
 static IS_FORKED: AtomicBool = AtomicBool::new(false);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
+unsafe extern "C" {
+    /// glibc's `atexit` that tells the status.
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
 /// RocksDB destroys its globals in exit handlers, so the stores must close before those run. The
 /// last handler registered is the first to run, and `exit` drops thread-locals before it runs any.
 struct ClosesFirst;
 
 impl Drop for ClosesFirst {
     fn drop(&mut self) {
-        close_at_exit();
+        if !is_forked() {
+            close_at_exit();
+        }
     }
 }
 
@@ -46,29 +54,39 @@ pub fn refuse_if_forked() -> Result<()> {
 
 /// Runs `open`, which starts a store.
 pub fn opening<T>(open: impl FnOnce() -> Result<T>) -> Result<T> {
-    static HANDLER: Once = Once::new();
+    static HAS_OPENED: AtomicBool = AtomicBool::new(false);
     if IS_EXITING.load(Ordering::SeqCst) {
         return Err(refusal("the process is exiting"));
     }
     HAS_THREADS.store(true, Ordering::SeqCst);
-    let opened = open()?;
-    // For an exit from any other thread than the one that loaded us. RocksDB has started by now.
-    HANDLER.call_once(close_at_exit);
-    Ok(opened)
+    let opened = open();
+    // For a forked child, and for an exit from any other thread than the one that loaded us. An open
+    // that failed may have started RocksDB, or not yet.
+    if !HAS_OPENED.fetch_or(opened.is_ok(), Ordering::SeqCst) {
+        close_at_exit();
+    }
+    opened
 }
 
 fn close_at_exit() {
     // SAFETY: the handler does not unwind, and this library is never unloaded.
-    unsafe { libc::atexit(on_exit) };
+    unsafe { on_exit(exiting, null_mut()) };
 }
 
 extern "C" fn in_forked_child() {
     IS_FORKED.store(HAS_THREADS.load(Ordering::SeqCst), Ordering::SeqCst);
 }
 
-extern "C" fn on_exit() {
-    if IS_EXITING.swap(true, Ordering::SeqCst) || is_forked() || !HAS_THREADS.load(Ordering::SeqCst)
-    {
+extern "C" fn exiting(status: c_int, _: *mut c_void) {
+    if is_forked() {
+        // RocksDB's handler comes next, and would crash joining threads that only the parent has.
+        // SAFETY: a null stream means all streams, and the process is ending anyway.
+        unsafe {
+            libc::fflush(null_mut());
+            libc::_exit(status);
+        }
+    }
+    if IS_EXITING.swap(true, Ordering::SeqCst) || !HAS_THREADS.load(Ordering::SeqCst) {
         return;
     }
     // This thread's locals are gone, so another does the work. No commit depends on its success.

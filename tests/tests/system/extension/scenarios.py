@@ -113,14 +113,17 @@ def in_fork(work):
     """The child leaves as a program does, through every exit handler."""
     if (pid := os.fork()) == 0:
         work()
-        sys.exit(0)
-    assert os.waitpid(pid, 0)[1] == 0
+        sys.exit(7)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    assert status == 7, status
 
 
 def a_forked_child_is_refused_and_harms_nothing():
     for mode in ["delete", "wal"]:
         db = connect(mode)
         db.executescript(f"PRAGMA journal_mode = {mode}; CREATE TABLE t (n)")
+        # This starts every kind of thread that the child will lack.
+        one(db, "PRAGMA pagewake_snapshot")
         db.executescript("BEGIN; INSERT INTO t VALUES (1)")
 
         def misuse(db=db):
