@@ -20,8 +20,10 @@ use super::read_ahead::{ReadAhead, Step};
 use super::rocks::{CUT_FAMILY, CUT_KEY, Rocks, block_key, damage, failure, family_name, options};
 use crate::{Error, Result};
 
-/// One scan may fill a quarter of the cache.
-const SCAN_SHARE: u64 = 4;
+/// One scan or one load may fill a quarter of the cache.
+const RUN_SHARE: u64 = 4;
+/// A cut is part of a load if it appends this many blocks for each that it rewrites.
+const LOAD_APPENDS: u64 = 8;
 const LARGE_BATCH_BYTES: usize = 1 << 20;
 /// glibc gives a buffer of this size back when it is freed, and only its used part takes memory. A
 /// smaller one would stay in the arena of each thread that has ever flushed.
@@ -45,6 +47,8 @@ self_cell::self_cell!(
 pub struct Disk {
     pinned: Pinned,
     number: u64,
+    /// How many blocks the load has appended that this cut is part of.
+    loaded_blocks: u64,
     read_ahead: Mutex<ReadAhead>,
     pub cut: Cut,
 }
@@ -69,6 +73,7 @@ impl Disk {
         Ok(Self {
             pinned,
             number,
+            loaded_blocks: 0,
             read_ahead: Mutex::default(),
             cut,
         })
@@ -102,7 +107,7 @@ impl Disk {
             }
         };
         // A long scan would only push out what others still want.
-        if advice.run_blocks > directory.cache.0.capacity() / SCAN_SHARE {
+        if advice.run_blocks > directory.cache.0.capacity() / RUN_SHARE {
             return Ok(block);
         }
         let Some(block) = block else {
@@ -203,13 +208,24 @@ impl Disk {
             .map_err(failure(path))?;
         *current = cut.clone();
 
+        let old_end = |id: u64| stored_blocks(id).unwrap_or(0);
+        let appended = |(id, layer): (&u64, &Layer)| layer.blocks.range(old_end(*id)..).count();
+        let appended = layers.iter().map(appended).sum::<usize>() as u64;
+        let loaded_blocks = match appended >= LOAD_APPENDS * (block_count as u64 - appended) {
+            true => self.loaded_blocks + appended,
+            false => 0,
+        };
+        // Like a long scan, a long load would only push out what others still want.
+        let is_long_load = loaded_blocks > directory.cache.0.capacity() / RUN_SHARE;
+
         let number = self.number + 1;
         *directory.newest_cut.write() = number;
         for (id, layer) in layers {
             for index in cut_off(*id, layer) {
                 directory.cache.0.remove(&directory.cache_key(*id, index));
             }
-            for (index, block) in &layer.blocks {
+            let cached_end = if is_long_load { old_end(*id) } else { u64::MAX };
+            for (index, block) in layer.blocks.range(..cached_end) {
                 let entry = Entry {
                     since_cut: number,
                     block: block.clone(),
@@ -231,6 +247,54 @@ impl Disk {
                 .drop_cf(&family_name(dead.id))
                 .map_err(failure(path))?;
         }
-        Self::pin(directory, cut, number)
+        Ok(Self {
+            loaded_blocks,
+            ..Self::pin(directory, cut, number)?
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pagewake_proto::StoredFile;
+
+    use super::*;
+    use crate::pages::Cache;
+
+    fn write(disk: &Disk, indexes: Range<u64>, blocks: u64, byte: u8) -> Disk {
+        let file = StoredFile {
+            name: "main.db".into(),
+            id: 1,
+            size: blocks * BLOCK_BYTES as u64,
+        };
+        let cut = Cut {
+            files: vec![file],
+            ..Cut::default()
+        };
+        let block = |index| (index, Block::new([byte; BLOCK_BYTES]));
+        let layer = Layer {
+            blocks: indexes.map(block).collect(),
+            ..Layer::default()
+        };
+        disk.advance(cut, &[(1, layer)].into()).unwrap()
+    }
+
+    #[test]
+    fn a_long_load_leaves_the_cache_to_others() {
+        let (scratch, cache) = (tempfile::tempdir().unwrap(), Cache::new(400 * BLOCK_BYTES));
+        let path = scratch.path().join("pages");
+        let mut disk = PageDirectory::open(&path, cache.clone(), Arc::new(())).unwrap();
+        for start in (0..400).step_by(50) {
+            disk = write(&disk, start..start + 50, start + 50, 1);
+        }
+        assert_eq!(cache.0.len(), 100);
+        // A block that is cached must follow its changes, even in the midst of a load.
+        assert_eq!(disk.block(1, 399).unwrap().unwrap()[0], 1);
+        disk = write(&disk, 399..450, 450, 2);
+        assert_eq!(cache.0.len(), 101);
+        assert_eq!(disk.block(1, 399).unwrap().unwrap()[0], 2);
+        disk = write(&disk, 440..460, 460, 3);
+        assert_eq!(cache.0.len(), 121);
+        assert_eq!(disk.block(1, 430).unwrap().unwrap()[0], 2);
     }
 }
