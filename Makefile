@@ -12,8 +12,9 @@ failover-demo: setup servers
 	cargo build --locked -p pagewake-cli -p pagewake-ext
 	scripts/failover-demo target/debug/pagewake
 
+# Two tests spend minutes waiting for their S3 server, and get threads of their own.
 test: setup servers
-	cargo test --locked --workspace
+	RUST_TEST_THREADS=$$(($$(nproc) + 2)) cargo test --locked --workspace
 	scripts/cargo-without-batch-atomic test --locked --workspace --test store
 	cargo build --locked --workspace --all-targets --features libfuzzer
 

@@ -8,3 +8,16 @@ mod extension;
 mod formats;
 mod metrics;
 mod network;
+
+/// Tests start in the order of their names. These mostly wait, for minutes, while the rest can work.
+mod at_the_start {
+    #[test]
+    fn the_log_on_s3() {
+        crate::network::s3_log::on_seaweedfs();
+    }
+
+    #[test]
+    fn stores_on_s3() {
+        crate::network::stores_on_s3();
+    }
+}

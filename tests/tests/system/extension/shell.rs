@@ -29,7 +29,12 @@ fn commits_survive_sigkill_and_the_loss_of_the_directory() {
         let mut heir = shell(&sandbox, OPEN);
         assert_eq!(converse(&mut heir, CHECK), "2|3\nok\n", "{mode}");
         converse(&mut heir, "INSERT INTO t VALUES (10, NULL)");
-        finish(heir);
+        let output = heir.wait_with_output().unwrap();
+        let warnings = String::from_utf8_lossy(&output.stderr);
+        // The kill may have come in the midst of an append.
+        let is_expected = |line: &str| line.ends_with("is torn or damaged, and was cut off");
+        assert!(warnings.lines().all(is_expected), "{mode}: {warnings}");
+        assert!(output.status.success(), "{mode}");
         assert_eq!(sandbox.ok(&["sql", "s", CHECK]), "3|13\nok\n", "{mode}");
         assert!(sandbox.ok(&["verify", "s"]).starts_with("ok"), "{mode}");
     }

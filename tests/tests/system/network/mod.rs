@@ -6,7 +6,7 @@ mod failover;
 mod nats_access;
 mod nats_log;
 mod place;
-mod s3_log;
+pub mod s3_log;
 mod session;
 mod standby;
 
@@ -22,8 +22,7 @@ use pagewake_recoverylog::{
 };
 use pagewake_tests::network::{Proxy, Seaweed, eventually};
 
-#[test]
-fn stores_on_s3() {
+pub fn stores_on_s3() {
     let server = Seaweed::start();
     let others: &[place::Scenario] = &[
         (

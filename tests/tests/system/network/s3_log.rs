@@ -14,8 +14,7 @@ use pagewake_tests::network::{Proxy, Seaweed, unused_port};
 use super::*;
 
 /// SeaweedFS takes seconds to start, so these share one.
-#[test]
-fn on_seaweedfs() {
+pub fn on_seaweedfs() {
     let server = Seaweed::start();
     thread::scope(|scope| {
         scope.spawn(|| conformance::run(&|name| open(&server.url(name))));
