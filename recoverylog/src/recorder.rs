@@ -20,6 +20,8 @@ use crate::{Backend, Bookmark, Environment, LogError, Position, Result, StoreId,
 
 /// Covers a record's position, writer, time and framing, and its place in the queue.
 const RECORD_OVERHEAD_BYTES: usize = 128;
+const LONGEST_REST: Duration = Duration::from_millis(5);
+const REST_BELOW_BYTES: usize = 256 << 10;
 
 #[derive(Clone)]
 pub struct RecorderOptions {
@@ -340,13 +342,27 @@ impl Recorder {
         }
         queue.task_pending = true;
         let recorder = self.clone();
-        self.writer.environment.spawn(Box::new(move || {
-            let mut queue = recorder.queue.lock();
-            queue.task_pending = false;
-            while queue.needs_appender() {
-                recorder.append_batch(&mut queue);
+        (self.writer.environment).spawn(Box::new(move || recorder.append_in_background()));
+    }
+
+    /// Small appends back to back cost the log more than their bytes do. So while nobody waits, this
+    /// rests after each for as long as it took. Whoever comes to block meanwhile appends for itself.
+    fn append_in_background(&self) {
+        let environment = &self.writer.environment;
+        let mut queue = self.queue.lock();
+        queue.task_pending = false;
+        while queue.needs_appender() {
+            let start = environment.uptime();
+            self.append_batch(&mut queue);
+            let is_relaxed =
+                queue.wakers.is_empty() && queue.unacknowledged_bytes < REST_BELOW_BYTES;
+            if is_relaxed && queue.needs_appender() && !queue.task_pending {
+                let rest = (environment.uptime() - start).min(LONGEST_REST);
+                queue.task_pending = true;
+                MutexGuard::unlocked(&mut queue, || environment.sleep(rest));
+                queue.task_pending = false;
             }
-        }));
+        }
     }
 
     fn append_batch(&self, queue: &mut MutexGuard<'_, Queue>) {

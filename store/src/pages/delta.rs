@@ -36,7 +36,9 @@ pub fn diff(old: &Bytes, new: &Bytes) -> Vec<u8> {
         let was_free = word(old, at) == 0;
         let nearby = [at, at.wrapping_sub(POINTER_BYTES), at + POINTER_BYTES];
         let mut source = nearby.into_iter().find(is_at);
-        if source.is_none() && wanted != 0 && !was_free && at - done >= INDEX_AFTER_BYTES {
+        // A new cell fills free space up to its neighbour, and its last word is not worth an index.
+        let may_have_moved = || !was_free && word(old, at - WORD) != 0;
+        if source.is_none() && wanted != 0 && at - done >= INDEX_AFTER_BYTES && may_have_moved() {
             let index = index.get_or_insert_with(|| index_words(old));
             source = Some(index[hash(wanted)].into()).filter(is_at);
         }
