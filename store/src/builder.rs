@@ -110,7 +110,7 @@ impl Builder {
             retain: None,
             cache: None,
             commit_timeout: Duration::from_secs(30),
-            unacknowledged_bytes: 32 << 20,
+            unacknowledged_bytes: 8 << 20,
             uncovered_bytes: 128 << 20,
             progress: Arc::new(drop),
             tuning: Tuning::default(),
@@ -174,7 +174,7 @@ impl Builder {
         self
     }
 
-    /// Writers wait while this much is queued for the log. 32 MiB by default.
+    /// Writers wait while this much is queued for the log. 8 MiB by default: two full appends.
     pub fn unacknowledged_bytes(mut self, bytes: usize) -> Self {
         self.unacknowledged_bytes = bytes;
         self

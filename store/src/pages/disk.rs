@@ -165,6 +165,7 @@ impl Disk {
     pub(super) fn advance(&self, cut: Cut, layers: &BTreeMap<u64, Layer>) -> Result<Self> {
         let directory = self.directory();
         let (rocks, path) = (&directory.rocks, &directory.path);
+        (self.cut.files.iter()).for_each(|file| directory.let_compaction_catch_up(file));
         let mut current = directory.cut.lock();
         let stored_blocks = |id: u64| {
             let stored = self.cut.files.iter().find(|file| file.id == id);

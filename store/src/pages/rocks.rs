@@ -7,9 +7,10 @@ use std::any::Any;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::{fs, io};
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
 
-use pagewake_proto::{Cut, FORMAT_VERSION};
+use pagewake_proto::{Cut, FORMAT_VERSION, StoredFile};
 use pagewake_recoverylog::LogError;
 use pagewake_recoverylog::file::{Disk as _, RealDisk};
 use pagewake_vfs::BLOCK_BYTES;
@@ -19,7 +20,7 @@ use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{
     BlockBasedOptions, BottommostLevelCompaction, BoundColumnFamily, ColumnFamilyDescriptor,
     CompactOptions, DBCompressionType, DBWithThreadMode, LogLevel, MultiThreaded, Options,
-    properties,
+    ReadOptions, properties,
 };
 
 use super::cache::Key;
@@ -33,6 +34,13 @@ pub(super) const CUT_KEY: &[u8] = b"cut";
 pub(super) const CUT_FAMILY: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
 /// What a few flushes add to any file before RocksDB compacts them by itself.
 const UNCOMPACTED_BYTES: u64 = 96 << 20;
+/// RocksDB compacts a file once it has been flushed this many times.
+const FLUSHES_PER_COMPACTION: u64 = 3;
+/// The superseded pages that a file may have, besides a quarter of its size, before flushes wait.
+const SUPERSEDED_BYTES: u64 = 32 << 20;
+const LONGEST_COMPACTION_WAIT: Duration = Duration::from_secs(2);
+/// For each of the table files that are read side by side.
+const READ_AHEAD_BYTES: usize = 128 << 10;
 
 pub struct PageDirectory {
     pub(super) rocks: Rocks,
@@ -141,7 +149,9 @@ impl PageDirectory {
                 let Some(family) = rocks.cf_handle(&tables[0].column_family_name) else {
                     continue;
                 };
-                let (mut keys, mut read_to) = (rocks.raw_iterator_cf(&family), None);
+                let mut in_runs = ReadOptions::default();
+                in_runs.set_readahead_size(READ_AHEAD_BYTES);
+                let (mut keys, mut read_to) = (rocks.raw_iterator_cf_opt(&family, in_runs), None);
                 for table in tables {
                     let start = table.start_key.as_deref().max(read_to);
                     keys.seek(start.unwrap_or_default());
@@ -174,6 +184,26 @@ impl PageDirectory {
                 let everything = None::<&[u8]>;
                 (self.rocks).compact_range_cf_opt(&family, everything, everything, &all_levels);
             }
+        }
+    }
+
+    /// Rewrites that outran compaction would swell every snapshot with superseded pages. RocksDB's
+    /// own brake counts table files, and so would slow a load, which supersedes nothing.
+    pub(super) fn let_compaction_catch_up(&self, file: &StoredFile) {
+        let Ok(family) = self.family(&family_name(file.id)) else {
+            return;
+        };
+        let figure = |name: &properties::PropName| {
+            let found = self.rocks.property_int_value_cf(&family, name);
+            found.unwrap_or_default().unwrap_or(0)
+        };
+        let start = Instant::now();
+        while figure(properties::LIVE_SST_FILES_SIZE) > file.size + file.size / 4 + SUPERSEDED_BYTES
+            && figure(properties::NUM_RUNNING_COMPACTIONS) > 0
+            && figure(&properties::num_files_at_level(0)) > FLUSHES_PER_COMPACTION
+            && start.elapsed() < LONGEST_COMPACTION_WAIT
+        {
+            thread::sleep(Duration::from_millis(5));
         }
     }
 
@@ -248,7 +278,8 @@ pub(super) fn options() -> Options {
     options.set_atomic_flush(true);
     options.set_compression_type(DBCompressionType::None);
     // Superseded pages take up room in every snapshot until they are compacted away.
-    options.set_level_zero_file_num_compaction_trigger(3);
+    options.set_level_zero_file_num_compaction_trigger(FLUSHES_PER_COMPACTION as i32);
+    options.set_compaction_readahead_size(READ_AHEAD_BYTES);
     options.set_max_open_files(512);
     options.set_max_file_opening_threads(2);
     // Each snapshot copies the manifest.
