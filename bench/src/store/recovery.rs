@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use pagewake::Store;
+use tempfile::TempDir;
 
 use super::workload::{TABLE, load_plain, load_store, plain};
 use crate::harness::{Bench, median, pagewake, run, scratch, seconds};
@@ -22,7 +23,9 @@ fn file_url(directory: &Path) -> String {
 /// The seconds from starting the command, with no store directory, to its answer and exit.
 fn cold_recovery(directory: &Path, rows: u64) -> Result<f64> {
     let store = directory.join("store");
-    fs::remove_dir_all(&store)?;
+    if store.exists() {
+        fs::remove_dir_all(&store)?;
+    }
     let mut command = pagewake()?;
     command
         .arg("sql")
@@ -106,8 +109,7 @@ pub fn horizon(bench: &mut Bench) -> Result<()> {
             logged_bytes: 0,
             peak_bytes: 0,
         };
-        let early = history.recovery_after(bench.scaled(500_000_000))?;
-        let late = history.recovery_after(bench.scaled(5_000_000_000))?;
+        let [early, late] = history.recoveries(bench.scaled(5_000_000_000))?;
         let data = open(history.directory)?.status()?.databases[0].1 as f64;
         let (peak, allowed) = (history.peak_bytes as f64, 5.0 * data + 256.0 * MB);
         let key = format!("horizon_{}", mode.to_lowercase());
@@ -136,13 +138,32 @@ struct History<'a> {
 }
 
 impl History<'_> {
-    /// The tail's length rises and falls, so this is the median over a stretch of history.
-    fn recovery_after(&mut self, logged_bytes: u64) -> Result<f64> {
-        let recovery = |sample: u64| {
-            self.rewrite_until(logged_bytes + sample * 7_000_000)?;
-            cold_recovery(self.directory, self.rows)
-        };
-        Ok(median((0..15).map(recovery).collect::<Result<_>>()?))
+    /// The seconds of a cold recovery after a tenth of `logged_bytes`, and after all. The tail's
+    /// length rises and falls, so each is the median over a stretch of history. Early logs are put
+    /// aside, so that the two can be timed in turn.
+    fn recoveries(&mut self, logged_bytes: u64) -> Result<[f64; 2]> {
+        let offsets = || (0..15).map(|sample| sample * 7_000_000);
+        let mut early_copies = Vec::new();
+        for offset in offsets() {
+            self.rewrite_until(logged_bytes / 10 + offset)?;
+            early_copies.push(self.copy()?);
+        }
+        let (mut early, mut late) = (Vec::new(), Vec::new());
+        for (offset, early_copy) in offsets().zip(early_copies) {
+            self.rewrite_until(logged_bytes + offset)?;
+            let late_copy = self.copy()?;
+            early.push(cold_recovery(early_copy.path(), self.rows)?);
+            late.push(cold_recovery(late_copy.path(), self.rows)?);
+        }
+        Ok([median(early), median(late)])
+    }
+
+    /// Only the log and its snapshots.
+    fn copy(&self) -> Result<TempDir> {
+        let (log, copy) = (self.directory.join("log"), scratch()?);
+        run(Command::new("cp").arg("-a").arg(log).arg(copy.path()))?;
+        run(Command::new("sync").arg("-f").arg(copy.path()))?;
+        Ok(copy)
     }
 
     fn rewrite_until(&mut self, logged_bytes: u64) -> Result<()> {

@@ -36,8 +36,6 @@ pub(super) const CUT_FAMILY: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
 const UNCOMPACTED_BYTES: u64 = 96 << 20;
 /// RocksDB compacts a file once it has been flushed this many times.
 const FLUSHES_PER_COMPACTION: u64 = 3;
-/// The superseded pages that a file may have, besides a quarter of its size, before flushes wait.
-const SUPERSEDED_BYTES: u64 = 32 << 20;
 const LONGEST_COMPACTION_WAIT: Duration = Duration::from_secs(2);
 /// For each of the table files that are read side by side.
 const READ_AHEAD_BYTES: usize = 128 << 10;
@@ -198,9 +196,9 @@ impl PageDirectory {
             found.unwrap_or_default().unwrap_or(0)
         };
         let start = Instant::now();
-        while figure(properties::LIVE_SST_FILES_SIZE) > file.size + file.size / 4 + SUPERSEDED_BYTES
+        while figure(properties::LIVE_SST_FILES_SIZE) > file.size + file.size / 4
             && figure(properties::NUM_RUNNING_COMPACTIONS) > 0
-            && figure(&properties::num_files_at_level(0)) > FLUSHES_PER_COMPACTION
+            && figure(&properties::num_files_at_level(0)) >= FLUSHES_PER_COMPACTION
             && start.elapsed() < LONGEST_COMPACTION_WAIT
         {
             thread::sleep(Duration::from_millis(5));
