@@ -63,8 +63,9 @@ impl<'c> Transaction<'c> {
     /// As [`start_commit`](Self::start_commit), but the commit stays out of the log until the
     /// [`Hold`] is released: say, once a message has been published downstream.
     ///
-    /// Later commits queue behind it. A thread that awaits one of those, or closes the store, must
-    /// not be the one that has yet to release the hold.
+    /// Later commits queue behind it. The thread that has yet to release the hold must not await
+    /// one of those, close the store, or write on past
+    /// [`unacknowledged_bytes`](crate::Builder::unacknowledged_bytes): it would wait for itself.
     pub fn start_commit_held(self) -> Result<(Commit, Hold)> {
         let primary = &self.store.0.primary;
         primary.make_room()?;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use pagewake_proto::{Cut, FORMAT_VERSION};
+use pagewake_proto::{Cut, FORMAT_VERSION, StoredFile};
 use pagewake_recoverylog::Bookmark;
 use pagewake_vfs::{BLOCK_BYTES, Block};
 use parking_lot::Mutex;
@@ -47,8 +47,8 @@ self_cell::self_cell!(
 pub struct Disk {
     pinned: Pinned,
     number: u64,
-    /// How many blocks the load has appended that this cut is part of.
-    loaded_blocks: u64,
+    /// For each file, how many blocks the load has appended that this cut is part of.
+    loaded_blocks: BTreeMap<u64, u64>,
     read_ahead: Mutex<ReadAhead>,
     pub cut: Cut,
 }
@@ -73,7 +73,7 @@ impl Disk {
         Ok(Self {
             pinned,
             number,
-            loaded_blocks: 0,
+            loaded_blocks: BTreeMap::new(),
             read_ahead: Mutex::default(),
             cut,
         })
@@ -161,11 +161,24 @@ impl Disk {
         Arc::<[u8]>::from(bytes).try_into().map_err(wrong_size)
     }
 
+    fn loaded_after(&self, file: u64, layer: &Layer, old_end: u64) -> u64 {
+        let appended = layer.blocks.range(old_end..).count() as u64;
+        match appended >= LOAD_APPENDS * (layer.blocks.len() as u64 - appended) {
+            true => self.loaded_blocks.get(&file).unwrap_or(&0) + appended,
+            false => 0,
+        }
+    }
+
     /// Writes the next cut, durably. This must be the newest one, and `layers` all that changed since.
     pub(super) fn advance(&self, cut: Cut, layers: &BTreeMap<u64, Layer>) -> Result<Self> {
         let directory = self.directory();
         let (rocks, path) = (&directory.rocks, &directory.path);
-        (self.cut.files.iter()).for_each(|file| directory.let_compaction_catch_up(file));
+        let is_written = |file: &&StoredFile| {
+            layers
+                .get(&file.id)
+                .is_some_and(|layer| !layer.blocks.is_empty())
+        };
+        directory.let_compaction_catch_up(self.cut.files.iter().filter(is_written));
         let mut current = directory.cut.lock();
         let stored_blocks = |id: u64| {
             let stored = self.cut.files.iter().find(|file| file.id == id);
@@ -209,23 +222,19 @@ impl Disk {
             .map_err(failure(path))?;
         *current = cut.clone();
 
-        let old_end = |id: u64| stored_blocks(id).unwrap_or(0);
-        let appended = |(id, layer): (&u64, &Layer)| layer.blocks.range(old_end(*id)..).count();
-        let appended = layers.iter().map(appended).sum::<usize>() as u64;
-        let loaded_blocks = match appended >= LOAD_APPENDS * (block_count as u64 - appended) {
-            true => self.loaded_blocks + appended,
-            false => 0,
-        };
-        // Like a long scan, a long load would only push out what others still want.
-        let is_long_load = loaded_blocks > directory.cache.0.capacity() / RUN_SHARE;
-
+        let mut loaded_blocks = BTreeMap::new();
         let number = self.number + 1;
         *directory.newest_cut.write() = number;
         for (id, layer) in layers {
             for index in cut_off(*id, layer) {
                 directory.cache.0.remove(&directory.cache_key(*id, index));
             }
-            let cached_end = if is_long_load { old_end(*id) } else { u64::MAX };
+            let old_end = stored_blocks(*id).unwrap_or(0);
+            let loaded = self.loaded_after(*id, layer, old_end);
+            loaded_blocks.insert(*id, loaded);
+            // Like a long scan, a long load would only push out what others still want.
+            let is_long_load = loaded > directory.cache.0.capacity() / RUN_SHARE;
+            let cached_end = if is_long_load { old_end } else { u64::MAX };
             for (index, block) in layer.blocks.range(..cached_end) {
                 let entry = Entry {
                     since_cut: number,
@@ -250,6 +259,7 @@ impl Disk {
         }
         Ok(Self {
             loaded_blocks,
+            read_ahead: self.read_ahead.lock().for_next_cut().into(),
             ..Self::pin(directory, cut, number)?
         })
     }
@@ -257,8 +267,6 @@ impl Disk {
 
 #[cfg(test)]
 mod tests {
-    use pagewake_proto::StoredFile;
-
     use super::*;
     use crate::pages::Cache;
 
@@ -297,5 +305,25 @@ mod tests {
         disk = write(&disk, 440..460, 460, 3);
         assert_eq!(cache.0.len(), 121);
         assert_eq!(disk.block(1, 430).unwrap().unwrap()[0], 2);
+    }
+
+    #[test]
+    fn a_long_scan_leaves_the_cache_to_others_though_cuts_come_between() {
+        let (scratch, cache) = (tempfile::tempdir().unwrap(), Cache::new(400 * BLOCK_BYTES));
+        let path = scratch.path().join("pages");
+        let mut disk = PageDirectory::open(&path, cache.clone(), Arc::new(())).unwrap();
+        disk = write(&disk, 0..400, 400, 1);
+        for index in 0..300 {
+            assert_eq!(disk.block(1, index).unwrap().unwrap()[0], 1);
+            if index % 50 == 49 {
+                disk = write(&disk, 399..400, 400, 2);
+            }
+        }
+        assert_eq!(cache.0.len(), 101);
+        // What was read ahead is of the cut before.
+        disk.block(1, 300).unwrap();
+        disk = write(&disk, 301..302, 400, 3);
+        cache.0.clear();
+        assert_eq!(disk.block(1, 301).unwrap().unwrap()[0], 3);
     }
 }

@@ -61,6 +61,15 @@ impl ReadAhead {
         Advice { step, run_blocks }
     }
 
+    /// The same scans, without the blocks that were read for them.
+    pub fn for_next_cut(&self) -> Self {
+        let emptied = |run: &Run| Run {
+            ahead: VecDeque::new(),
+            ..*run
+        };
+        Self(self.0.iter().map(emptied).collect())
+    }
+
     /// Keeps what was read from `index` on, and returns the block at `index`.
     pub fn supply(
         &mut self,

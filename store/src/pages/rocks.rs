@@ -36,6 +36,7 @@ pub(super) const CUT_FAMILY: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
 const UNCOMPACTED_BYTES: u64 = 96 << 20;
 /// RocksDB compacts a file once it has been flushed this many times.
 const FLUSHES_PER_COMPACTION: u64 = 3;
+const HARMLESS_SUPERSEDED_BYTES: u64 = 24 << 20;
 const LONGEST_COMPACTION_WAIT: Duration = Duration::from_secs(2);
 /// For each of the table files that are read side by side.
 const READ_AHEAD_BYTES: usize = 128 << 10;
@@ -187,22 +188,27 @@ impl PageDirectory {
 
     /// Rewrites that outran compaction would swell every snapshot with superseded pages. RocksDB's
     /// own brake counts table files, and so would slow a load, which supersedes nothing.
-    pub(super) fn let_compaction_catch_up(&self, file: &StoredFile) {
+    pub(super) fn let_compaction_catch_up<'a>(&self, files: impl Iterator<Item = &'a StoredFile>) {
+        let start = Instant::now();
+        for file in files {
+            while self.is_compaction_behind(file) && start.elapsed() < LONGEST_COMPACTION_WAIT {
+                thread::sleep(Duration::from_millis(5));
+            }
+        }
+    }
+
+    fn is_compaction_behind(&self, file: &StoredFile) -> bool {
         let Ok(family) = self.family(&family_name(file.id)) else {
-            return;
+            return false;
         };
         let figure = |name: &properties::PropName| {
             let found = self.rocks.property_int_value_cf(&family, name);
             found.unwrap_or_default().unwrap_or(0)
         };
-        let start = Instant::now();
-        while figure(properties::LIVE_SST_FILES_SIZE) > file.size + file.size / 4
+        let superseded = figure(properties::LIVE_SST_FILES_SIZE).saturating_sub(file.size);
+        superseded > (file.size / 4).max(HARMLESS_SUPERSEDED_BYTES)
             && figure(properties::NUM_RUNNING_COMPACTIONS) > 0
             && figure(&properties::num_files_at_level(0)) >= FLUSHES_PER_COMPACTION
-            && start.elapsed() < LONGEST_COMPACTION_WAIT
-        {
-            thread::sleep(Duration::from_millis(5));
-        }
     }
 
     pub(super) fn family(&self, name: &str) -> Result<Arc<BoundColumnFamily<'_>>> {
