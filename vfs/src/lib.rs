@@ -20,6 +20,8 @@ mod readonly;
 pub use block::{BLOCK_BYTES, Block, Blocks, ZERO_BLOCK, recycle_block};
 pub use error::{Cause, Result, VfsError, remember_error, take_last_error};
 pub use ffi::{Registration, SqliteApi};
-pub use primary::{Change, Counters, Overlay, Receipt, Stream, StreamLimits, Ticket, Volume};
+pub use primary::{
+    Change, Counters, Origin, Overlay, Receipt, Stream, StreamLimits, Ticket, Volume,
+};
 pub use protocol::{Control, File, FileSystem, Lock, OpenRequest, Region, ShmLock};
 pub use readonly::{Committed, FileStat, Publisher, ReadOnly, View};

@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use pagewake_proto::record::Body;
-use pagewake_proto::{Action, Catalog, Changes, Cut, FileChange, Handoff, Patch, StoredFile};
+use pagewake_proto::{Action, Catalog, Changes, Cut, FileChange, Handoff, Loan, Patch, StoredFile};
 use pagewake_recoverylog::planted::{self, Fault};
 use pagewake_recoverylog::{Bookmark, Position};
 use pagewake_vfs::{BLOCK_BYTES, Block, Blocks, Change, FileStat, View, ZERO_BLOCK, names};
 
-use super::{Disk, delta};
+use super::{Disk, delta, loans};
 use crate::{Error, Result};
 
-/// What replaying a record or a patch costs besides its bytes.
+/// What replaying a record, a patch or a loan costs besides its bytes.
 const FIXED_WEIGHT: u64 = 64;
 /// SQLite's largest database: 2^32 pages of 64 KiB.
-const MAX_FILE_BYTES: u64 = 1 << 48;
+pub(super) const MAX_FILE_BYTES: u64 = 1 << 48;
 
 /// Blocks that are newer than what lies below.
 #[derive(Clone)]
@@ -119,7 +119,7 @@ impl Image {
                 name: String::from(&*name),
                 ..FileChange::default()
             };
-            let Some(overlay) = overlay else {
+            let Some(mut overlay) = overlay else {
                 self.remove(&name);
                 change.set_action(Action::Delete);
                 recorded.push(change);
@@ -131,24 +131,30 @@ impl Image {
                 Action::Modify
             });
             (change.kept_blocks, change.size) = (overlay.kept_blocks, overlay.size);
-            let (file, disk) = self.start_change(&change)?;
+            self.start_change(&change)?;
             change.patches.reserve_exact(overlay.blocks.len());
             for (index, block) in overlay.blocks {
+                let origins = overlay.origins.remove(&index).unwrap_or_default();
+                let loans = loans::worth_taking(self, &name, origins);
                 let edits = delta::diff(
-                    file.block(disk, index)?.as_deref().unwrap_or(&ZERO_BLOCK),
+                    self.base(&name, index, &loans)?
+                        .as_deref()
+                        .unwrap_or(&ZERO_BLOCK),
                     &block,
                 );
-                if !edits.is_empty() {
+                if !edits.is_empty() || !loans.is_empty() {
                     change.patches.push(Patch {
                         block: index,
                         edits,
                         checksum: crc32fast::hash(&block[..]),
+                        loans,
                     });
-                    let replaced = file.dirty.blocks.insert(index, block);
+                    let replaced = self.changing(&name).dirty.blocks.insert(index, block);
                     replaced.into_iter().for_each(pagewake_vfs::recycle_block);
                 }
             }
-            let is_resized = std::mem::replace(&mut file.size, change.size) != change.size;
+            let size = &mut self.changing(&name).size;
+            let is_resized = std::mem::replace(size, change.size) != change.size;
             if is_resized || change.kept_blocks.is_some() || !change.patches.is_empty() {
                 recorded.push(change);
             }
@@ -164,7 +170,7 @@ impl Image {
                 self.remove(&change.name);
                 continue;
             }
-            let (file, disk) = self.start_change(change)?;
+            self.start_change(change)?;
             let skipped = usize::from(planted::is(Fault::HalfRecord)) * change.patches.len() / 2;
             for patch in &change.patches[skipped..] {
                 let misfit = || {
@@ -173,20 +179,38 @@ impl Image {
                         patch.block, change.name
                     ))
                 };
-                if patch.block >= change.size.div_ceil(BLOCK_BYTES as u64) {
+                if patch.block >= change.size.div_ceil(BLOCK_BYTES as u64)
+                    || !loans::are_possible(&patch.loans)
+                {
                     return Err(misfit());
                 }
-                let old = file.block(disk, patch.block)?;
+                let old = self.base(&change.name, patch.block, &patch.loans)?;
                 let old = old.as_deref().unwrap_or(&ZERO_BLOCK);
                 let mut new = Arc::new(*old);
                 delta::apply(old, &patch.edits, Arc::make_mut(&mut new))
                     .filter(|()| crc32fast::hash(&new[..]) == patch.checksum)
                     .ok_or_else(misfit)?;
-                file.dirty.blocks.insert(patch.block, new);
+                self.changing(&change.name)
+                    .dirty
+                    .blocks
+                    .insert(patch.block, new);
             }
-            file.size = change.size;
+            self.changing(&change.name).size = change.size;
         }
         Ok(())
+    }
+
+    /// The block that a patch edits.
+    fn base(&self, name: &str, index: u64, loans: &[Loan]) -> Result<Option<Block>> {
+        let old = || self.files[name].block(&self.disk, index);
+        match loans {
+            [] => old(),
+            _ => loans::lay_over(self, name, old, loans).map(Some),
+        }
+    }
+
+    fn changing(&mut self, name: &str) -> &mut File {
+        (self.files.get_mut(name)).expect("a change that has started has its file")
     }
 
     fn remove(&mut self, name: &str) {
@@ -203,7 +227,7 @@ impl Image {
     }
 
     /// Does all of a change that comes before its patches.
-    fn start_change(&mut self, change: &FileChange) -> Result<(&mut File, &Disk)> {
+    fn start_change(&mut self, change: &FileChange) -> Result<()> {
         if change.kept_blocks.is_some() {
             self.weigh_shrinking(&change.name, change.size);
         }
@@ -231,7 +255,7 @@ impl Image {
                 file.dirty.blocks.remove(&last.clone());
             }
         }
-        Ok((file, &self.disk))
+        Ok(())
     }
 
     /// Moves past a record whose file changes, if any, have been applied.
@@ -241,9 +265,10 @@ impl Image {
         match body {
             Body::Changes(changes) => {
                 let patches = changes.files.iter().flat_map(|file| &file.patches);
-                self.weight += patches
-                    .map(|patch| FIXED_WEIGHT + patch.edits.len() as u64)
-                    .sum::<u64>();
+                let weigh = |patch: &Patch| {
+                    FIXED_WEIGHT * (1 + patch.loans.len() as u64) + patch.edits.len() as u64
+                };
+                self.weight += patches.map(weigh).sum::<u64>();
             }
             Body::Handoff(handoff) => {
                 self.handoff = Arc::new(Handoff {

@@ -8,6 +8,7 @@ mod cache;
 pub mod delta;
 mod disk;
 mod image;
+mod loans;
 mod read_ahead;
 mod replica;
 mod rocks;

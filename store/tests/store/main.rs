@@ -10,4 +10,5 @@ mod differential;
 mod snapshots;
 mod still_sqlite;
 mod support;
+mod wal_frames;
 mod write_path;

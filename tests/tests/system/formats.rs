@@ -41,6 +41,15 @@ fn format_1_opens_from_its_page_directory_and_from_its_log_alone() {
 }
 
 #[test]
+fn format_1_is_replayed_with_its_loans() {
+    let query = "SELECT count(*), sum(n) FROM t; PRAGMA integrity_check";
+    assert_eq!(
+        unpack("format-1-loans").ok(&["sql", "store", query]),
+        "90|7095\nok\n"
+    );
+}
+
+#[test]
 fn format_1_is_restored_from_its_oldest_snapshot() {
     let sandbox = unpack("format-1");
     let status: serde_json::Value = sandbox.ok(&["status", "store", "--json"]).parse().unwrap();

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use parking_lot::Mutex;
 
 use super::draft::{Draft, Private};
+use super::frames::Frames;
 use super::locks::{Held, Locks, WAL_WRITE_SLOT};
 use super::overlay::{Below, Overlay};
 use super::{Step, Stream};
@@ -17,6 +18,7 @@ pub struct Database {
     pub name: Arc<str>,
     pub journal: Arc<str>,
     pub wal: Arc<str>,
+    pub frames: Mutex<Frames>,
     locks: Mutex<Locks>,
     /// The count of seals at the last write that may have decided a commit.
     decided_at: Mutex<Option<u64>>,
@@ -28,6 +30,7 @@ impl Database {
             name: name.into(),
             journal: names::journal(name).into(),
             wal: names::wal(name).into(),
+            frames: Mutex::default(),
             locks: Mutex::default(),
             decided_at: Mutex::default(),
         }
@@ -149,7 +152,8 @@ impl File for DatabaseFile {
     fn write(&mut self, bytes: &[u8], offset: u64) -> Result<()> {
         self.is_prepared = false;
         self.check_private_room(bytes, offset)?;
-        self.edit(|overlay, below| overlay.write(bytes, offset, below))
+        let copied = (self.database.frames.lock()).checkpointed(offset, bytes.len());
+        self.edit(|overlay, below| overlay.write(bytes, offset, copied, below))
     }
 
     fn truncate(&mut self, size: u64) -> Result<()> {

@@ -65,13 +65,17 @@ impl File for JournalFile {
         }
         let volume = &*self.stream.volume;
         volume.check()?;
+        let copied = match self.role {
+            Role::Wal => self.database.frames.lock().note_write(bytes, offset),
+            _ => None,
+        };
         let mut draft = self.stream.draft.lock();
         // A header is written only to start the file over.
         if offset == 0 {
             draft.delete(&self.name);
         }
         draft.edit_open(volume, &self.name, |overlay, below| {
-            overlay.write(bytes, offset, below)
+            overlay.write(bytes, offset, copied, below)
         })?;
         if self.role == Role::Wal {
             self.database.note_deciding_write(&self.stream);

@@ -5,6 +5,7 @@
 
 mod database;
 mod draft;
+mod frames;
 mod journal;
 mod load;
 mod locks;
@@ -19,8 +20,9 @@ use parking_lot::{Mutex, MutexGuard};
 
 use self::database::{Database, DatabaseFile};
 use self::draft::Draft;
+use self::frames::Frames;
 use self::journal::JournalFile;
-pub use self::overlay::Overlay;
+pub use self::overlay::{Origin, Overlay};
 use crate::block::{Block, Blocks, available};
 use crate::names::{self, Role};
 use crate::{File, FileSystem, OpenRequest, Result, VfsError};
@@ -309,6 +311,10 @@ impl FileSystem for Stream {
                 });
             }
             (Role::Journal, database) => self.retire_journal(&self.database(database)),
+            (Role::Wal, database) => {
+                *self.database(database).frames.lock() = Frames::default();
+                self.draft.lock().delete(name);
+            }
             _ => self.draft.lock().delete(name),
         }
         Ok(())

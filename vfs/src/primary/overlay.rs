@@ -1,8 +1,10 @@
 //! Changes to one file that have not been sealed into a record.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
+use super::frames::{Copied, Source};
 use crate::Result;
 use crate::block::{BLOCK_BYTES, Block, ZERO_BLOCK, copy_block, pieces};
 
@@ -13,7 +15,15 @@ pub struct Overlay {
     /// Set by a truncation: blocks below the overlay count only up to this index.
     pub kept_blocks: Option<u64>,
     pub blocks: BTreeMap<u64, Block>,
+    /// For some blocks, the parts that are more like bytes elsewhere than like what they replace.
+    pub origins: BTreeMap<u64, Vec<Origin>>,
     pub size: u64,
+}
+
+#[derive(Clone)]
+pub struct Origin {
+    pub in_block: Range<usize>,
+    pub source: Source,
 }
 
 /// Fetches a block from below an overlay.
@@ -25,6 +35,7 @@ impl Overlay {
             created: size == 0,
             kept_blocks: None,
             blocks: BTreeMap::new(),
+            origins: BTreeMap::new(),
             size,
         }
     }
@@ -46,7 +57,16 @@ impl Overlay {
         }
     }
 
-    pub(super) fn write(&mut self, bytes: &[u8], offset: u64, below: Below<'_>) -> Result<()> {
+    pub(super) fn write(
+        &mut self,
+        bytes: &[u8],
+        offset: u64,
+        copied: Option<Copied>,
+        below: Below<'_>,
+    ) -> Result<()> {
+        if let Some(copied) = copied {
+            self.note_origin(copied);
+        }
         for piece in pieces(offset, bytes.len()) {
             let part = &bytes[piece.in_buffer];
             if let Ok(whole) = <&[u8; BLOCK_BYTES]>::try_from(part) {
@@ -57,6 +77,20 @@ impl Overlay {
         }
         self.size = self.size.max(offset + bytes.len() as u64);
         Ok(())
+    }
+
+    fn note_origin(&mut self, Copied { at, length, source }: Copied) {
+        for piece in pieces(at, length) {
+            let origins = self.origins.entry(piece.index).or_default();
+            origins.retain(|earlier| earlier.in_block != piece.in_block);
+            origins.push(Origin {
+                in_block: piece.in_block,
+                source: Source {
+                    offset: source.offset + piece.in_buffer.start as u64,
+                    ..source
+                },
+            });
+        }
     }
 
     pub(super) fn truncate(&mut self, size: u64, below: Below<'_>) -> Result<()> {
@@ -99,6 +133,7 @@ impl Overlay {
 
     fn keep(&mut self, kept: u64) {
         self.blocks.split_off(&kept);
+        self.origins.split_off(&kept);
         self.kept_blocks = Some(self.kept_blocks.map_or(kept, |earlier| earlier.min(kept)));
     }
 
