@@ -32,6 +32,11 @@ impl Cache {
             (bytes / BLOCK_BYTES).max(1),
         )))
     }
+
+    /// One scan or one load may fill a quarter. A longer one would only push out what others want.
+    pub(super) fn admits_run_of(&self, blocks: u64) -> bool {
+        blocks <= self.0.capacity() / 4
+    }
 }
 
 impl fmt::Debug for Cache {

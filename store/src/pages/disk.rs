@@ -20,10 +20,10 @@ use super::read_ahead::{ReadAhead, Step};
 use super::rocks::{CUT_FAMILY, CUT_KEY, Rocks, block_key, damage, failure, family_name, options};
 use crate::{Error, Result};
 
-/// One scan or one load may fill a quarter of the cache.
-const RUN_SHARE: u64 = 4;
 /// A cut is part of a load if it appends this many blocks for each that it rewrites.
 const LOAD_APPENDS: u64 = 8;
+/// A shorter load is not worth changing RocksDB's options, which it syncs to a file.
+const PACED_LOAD_BLOCKS: u64 = 6144;
 const LARGE_BATCH_BYTES: usize = 1 << 20;
 /// glibc gives a buffer of this size back when it is freed, and only its used part takes memory. A
 /// smaller one would stay in the arena of each thread that has ever flushed.
@@ -106,8 +106,7 @@ impl Disk {
                 self.read_ahead.lock().supply(file, index, blocks)
             }
         };
-        // A long scan would only push out what others still want.
-        if advice.run_blocks > directory.cache.0.capacity() / RUN_SHARE {
+        if !directory.cache.admits_run_of(advice.run_blocks) {
             return Ok(block);
         }
         let Some(block) = block else {
@@ -232,9 +231,14 @@ impl Disk {
             let old_end = stored_blocks(*id).unwrap_or(0);
             let loaded = self.loaded_after(*id, layer, old_end);
             loaded_blocks.insert(*id, loaded);
-            // Like a long scan, a long load would only push out what others still want.
-            let is_long_load = loaded > directory.cache.0.capacity() / RUN_SHARE;
-            let cached_end = if is_long_load { old_end } else { u64::MAX };
+            let was_paced = self.loaded_blocks.get(id) >= Some(&PACED_LOAD_BLOCKS);
+            if was_paced != (loaded >= PACED_LOAD_BLOCKS) {
+                directory.pace_compaction(*id, !was_paced)?;
+            }
+            let cached_end = match directory.cache.admits_run_of(loaded) {
+                true => u64::MAX,
+                false => old_end,
+            };
             for (index, block) in layer.blocks.range(..cached_end) {
                 let entry = Entry {
                     since_cut: number,

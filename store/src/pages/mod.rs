@@ -5,6 +5,7 @@
 //! that the log has acknowledged.
 
 mod cache;
+mod compaction;
 pub mod delta;
 mod disk;
 mod image;

@@ -7,10 +7,9 @@ use std::any::Any;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
-use std::{fs, io, thread};
+use std::{fs, io};
 
-use pagewake_proto::{Cut, FORMAT_VERSION, StoredFile};
+use pagewake_proto::{Cut, FORMAT_VERSION};
 use pagewake_recoverylog::LogError;
 use pagewake_recoverylog::file::{Disk as _, RealDisk};
 use pagewake_vfs::BLOCK_BYTES;
@@ -18,12 +17,12 @@ use parking_lot::{Mutex, RwLock};
 use prost::Message;
 use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{
-    BlockBasedOptions, BottommostLevelCompaction, BoundColumnFamily, ColumnFamilyDescriptor,
-    CompactOptions, DBCompressionType, DBWithThreadMode, LogLevel, MultiThreaded, Options,
-    ReadOptions, properties,
+    BlockBasedOptions, BoundColumnFamily, ColumnFamilyDescriptor, DBCompressionType,
+    DBWithThreadMode, LogLevel, MultiThreaded, Options, ReadOptions,
 };
 
 use super::cache::Key;
+use super::compaction::FLUSHES_PER_COMPACTION;
 use super::{Cache, Disk};
 use crate::directory::Scratch;
 use crate::{Error, ErrorKind, Result};
@@ -32,12 +31,6 @@ pub(super) type Rocks = DBWithThreadMode<MultiThreaded>;
 
 pub(super) const CUT_KEY: &[u8] = b"cut";
 pub(super) const CUT_FAMILY: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
-/// What a few flushes add to any file before RocksDB compacts them by itself.
-const UNCOMPACTED_BYTES: u64 = 96 << 20;
-/// RocksDB compacts a file once it has been flushed this many times.
-const FLUSHES_PER_COMPACTION: u64 = 3;
-const HARMLESS_SUPERSEDED_BYTES: u64 = 24 << 20;
-const LONGEST_COMPACTION_WAIT: Duration = Duration::from_secs(2);
 /// For each of the table files that are read side by side.
 const READ_AHEAD_BYTES: usize = 128 << 10;
 
@@ -82,10 +75,7 @@ impl PageDirectory {
             io::ErrorKind::NotFound => damage(path, cause),
             _ => Error::io("copy", path)(cause),
         })?;
-        let options = options();
-        let names = Rocks::list_cf(&options, &copy).map_err(failure(path))?;
-        let rocks =
-            Rocks::open_cf_descriptors_read_only(&options, &copy, descriptors(&names), false);
+        let rocks = open_read_only(&copy);
         let directory = Self::wrap(rocks, path, Cache::new(0), Arc::new(scratch))?;
         let cut = directory.cut.lock().clone();
         Disk::pin(&directory, cut, 0)
@@ -136,10 +126,7 @@ impl PageDirectory {
     /// Has RocksDB check each block of these table files of a checkpoint, by reading their keys.
     pub fn check_tables(&self, checkpoint: &Path, names: &[&str]) -> Result<()> {
         let check = || {
-            let families = Rocks::list_cf(&options(), checkpoint)?;
-            let families = descriptors(&families);
-            let rocks =
-                Rocks::open_cf_descriptors_read_only(&options(), checkpoint, families, false)?;
+            let rocks = open_read_only(checkpoint)?;
             let mut ranges = rocks.live_files()?;
             ranges.retain(|table| names.contains(&table.name.trim_start_matches('/')));
             // In this order, keys that several tables cover are read once.
@@ -166,51 +153,6 @@ impl PageDirectory {
         check().map_err(failure(&self.path))
     }
 
-    /// RocksDB compacts only as more is written, so a file that has shrunk would keep its old size
-    /// in every snapshot.
-    pub fn compact_shrunk_files(&self) {
-        let files = self.cut.lock().files.clone();
-        for file in files {
-            let Ok(family) = self.family(&family_name(file.id)) else {
-                continue;
-            };
-            let stored = (self.rocks)
-                .property_int_value_cf(&family, properties::LIVE_SST_FILES_SIZE)
-                .unwrap_or_default();
-            if stored > Some(2 * file.size + UNCOMPACTED_BYTES) {
-                let mut all_levels = CompactOptions::default();
-                all_levels.set_bottommost_level_compaction(BottommostLevelCompaction::Force);
-                let everything = None::<&[u8]>;
-                (self.rocks).compact_range_cf_opt(&family, everything, everything, &all_levels);
-            }
-        }
-    }
-
-    /// Rewrites that outran compaction would swell every snapshot with superseded pages. RocksDB's
-    /// own brake counts table files, and so would slow a load, which supersedes nothing.
-    pub(super) fn let_compaction_catch_up<'a>(&self, files: impl Iterator<Item = &'a StoredFile>) {
-        let start = Instant::now();
-        for file in files {
-            while self.is_compaction_behind(file) && start.elapsed() < LONGEST_COMPACTION_WAIT {
-                thread::sleep(Duration::from_millis(5));
-            }
-        }
-    }
-
-    fn is_compaction_behind(&self, file: &StoredFile) -> bool {
-        let Ok(family) = self.family(&family_name(file.id)) else {
-            return false;
-        };
-        let figure = |name: &properties::PropName| {
-            let found = self.rocks.property_int_value_cf(&family, name);
-            found.unwrap_or_default().unwrap_or(0)
-        };
-        let superseded = figure(properties::LIVE_SST_FILES_SIZE).saturating_sub(file.size);
-        superseded > (file.size / 4).max(HARMLESS_SUPERSEDED_BYTES)
-            && figure(properties::NUM_RUNNING_COMPACTIONS) > 0
-            && figure(&properties::num_files_at_level(0)) >= FLUSHES_PER_COMPACTION
-    }
-
     pub(super) fn family(&self, name: &str) -> Result<Arc<BoundColumnFamily<'_>>> {
         let missing = || {
             damage(
@@ -228,6 +170,11 @@ impl PageDirectory {
             block,
         }
     }
+}
+
+fn open_read_only(path: &Path) -> Result<Rocks, rocksdb::Error> {
+    let names = Rocks::list_cf(&options(), path)?;
+    Rocks::open_cf_descriptors_read_only(&options(), path, descriptors(&names), false)
 }
 
 /// RocksDB's manifest goes first, so that the table files it names are there or gone, never to come.
@@ -281,7 +228,6 @@ pub(super) fn options() -> Options {
     options.set_block_based_table_factory(&table);
     options.set_atomic_flush(true);
     options.set_compression_type(DBCompressionType::None);
-    // Superseded pages take up room in every snapshot until they are compacted away.
     options.set_level_zero_file_num_compaction_trigger(FLUSHES_PER_COMPACTION as i32);
     options.set_compaction_readahead_size(READ_AHEAD_BYTES);
     options.set_max_open_files(512);

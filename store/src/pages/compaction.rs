@@ -1,0 +1,79 @@
+//! When RocksDB compacts. Superseded pages take up room in every snapshot until it does.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use pagewake_proto::StoredFile;
+use rocksdb::properties::{self, PropName};
+use rocksdb::{BottommostLevelCompaction, CompactOptions};
+
+use super::PageDirectory;
+use super::rocks::{failure, family_name};
+use crate::Result;
+
+/// RocksDB compacts a file once it has been flushed this many times.
+pub(super) const FLUSHES_PER_COMPACTION: u64 = 3;
+/// A load supersedes next to nothing, yet each compaction writes the newest level again.
+const FLUSHES_PER_COMPACTION_OF_A_LOAD: u64 = 10;
+/// What a few flushes add to any file before RocksDB compacts them by itself.
+const UNCOMPACTED_BYTES: u64 = 96 << 20;
+const HARMLESS_SUPERSEDED_BYTES: u64 = 24 << 20;
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
+
+impl PageDirectory {
+    /// RocksDB compacts only as more is written, so a file that has shrunk would keep its old size.
+    pub fn compact_shrunk_files(&self) {
+        let files = self.cut.lock().files.clone();
+        for file in files {
+            if self.superseded_bytes(&file) > file.size + UNCOMPACTED_BYTES
+                && let Ok(family) = self.family(&family_name(file.id))
+            {
+                let mut all_levels = CompactOptions::default();
+                all_levels.set_bottommost_level_compaction(BottommostLevelCompaction::Force);
+                let everything = None::<&[u8]>;
+                (self.rocks).compact_range_cf_opt(&family, everything, everything, &all_levels);
+            }
+        }
+    }
+
+    /// Holds until the directory is opened again.
+    pub(super) fn pace_compaction(&self, file: u64, is_loading: bool) -> Result<()> {
+        let flushes = match is_loading {
+            true => FLUSHES_PER_COMPACTION_OF_A_LOAD,
+            false => FLUSHES_PER_COMPACTION,
+        };
+        let trigger = ("level0_file_num_compaction_trigger", &*flushes.to_string());
+        (self
+            .rocks
+            .set_options_cf(&self.family(&family_name(file))?, &[trigger]))
+        .map_err(failure(&self.path))
+    }
+
+    /// Keeps rewrites from outrunning compaction. RocksDB's own brake counts table files, and so
+    /// would slow a load too.
+    pub(super) fn let_compaction_catch_up<'a>(&self, files: impl Iterator<Item = &'a StoredFile>) {
+        let start = Instant::now();
+        for file in files {
+            while self.is_compaction_behind(file) && start.elapsed() < LONGEST_WAIT {
+                thread::sleep(Duration::from_millis(5));
+            }
+        }
+    }
+
+    fn is_compaction_behind(&self, file: &StoredFile) -> bool {
+        self.superseded_bytes(file) > (file.size / 4).max(HARMLESS_SUPERSEDED_BYTES)
+            && self.figure(file, properties::NUM_RUNNING_COMPACTIONS) > 0
+            && self.figure(file, &properties::num_files_at_level(0)) >= FLUSHES_PER_COMPACTION
+    }
+
+    fn superseded_bytes(&self, file: &StoredFile) -> u64 {
+        (self.figure(file, properties::LIVE_SST_FILES_SIZE)).saturating_sub(file.size)
+    }
+
+    /// Zero for a file that has been deleted meanwhile.
+    fn figure(&self, file: &StoredFile, name: &PropName) -> u64 {
+        let family = self.family(&family_name(file.id)).ok();
+        let found = family.and_then(|family| self.rocks.property_int_value_cf(&family, name).ok());
+        found.flatten().unwrap_or(0)
+    }
+}
