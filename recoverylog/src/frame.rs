@@ -1,6 +1,7 @@
 //! The bytes of a slot and of the records in it. `docs/format.md` has the layout.
 
 use bytes::{Buf, BufMut, Bytes};
+use lz4_flex::block::{compress_into, get_maximum_output_size};
 use pagewake_proto::record::Body;
 use pagewake_proto::{FORMAT_VERSION, Record};
 use prost::Message;
@@ -12,6 +13,8 @@ pub const SLOT_HEADER_BYTES: usize = 38;
 pub const MAX_RECORD_BYTES: usize = 1536 << 20;
 
 const RECORD_HEADER_BYTES: usize = 8;
+/// A record's position, writer and time.
+const MAX_HEAD_BYTES: usize = 31;
 /// Below this a record shares a disk block with its neighbours anyway.
 const COMPRESS_FROM_BYTES: usize = 2048;
 /// LZ4 cannot shrink its input by more than this factor.
@@ -43,14 +46,17 @@ pub enum SlotError {
 }
 
 pub fn encode_slot(header: SlotHeader, payload: &[u8]) -> Bytes {
-    let mut bytes = Vec::with_capacity(SLOT_HEADER_BYTES + payload.len());
-    bytes.put_u32_le(0);
-    bytes.put_u8(FORMAT_VERSION);
-    bytes.put_u8(header.part as u8);
-    bytes.put_u64_le(header.slot.0);
-    bytes.put_u128_le(header.store.0);
-    bytes.put_u64_le(header.writer.0);
-    bytes.put_slice(payload);
+    seal_slot(header, [&[0; SLOT_HEADER_BYTES], payload].concat())
+}
+
+/// As [`encode_slot`], for a payload that has room for the header before it.
+pub fn seal_slot(header: SlotHeader, mut bytes: Vec<u8>) -> Bytes {
+    let mut fields = &mut bytes[4..SLOT_HEADER_BYTES];
+    fields.put_u8(FORMAT_VERSION);
+    fields.put_u8(header.part as u8);
+    fields.put_u64_le(header.slot.0);
+    fields.put_u128_le(header.store.0);
+    fields.put_u64_le(header.writer.0);
     let checksum = crc32fast::hash(&bytes[4..]);
     bytes[..4].copy_from_slice(&checksum.to_le_bytes());
     bytes.into()
@@ -101,7 +107,8 @@ pub struct Prepared {
 impl Prepared {
     /// Frees the body's many small allocations here: on another thread that slows the allocator.
     pub fn new(mut record: Record) -> Self {
-        let mut body = Vec::with_capacity(record.body.as_ref().map_or(0, Body::encoded_len));
+        let body_bytes = record.body.as_ref().map_or(0, Body::encoded_len);
+        let mut body = Vec::with_capacity(body_bytes + MAX_HEAD_BYTES);
         record.body.iter().for_each(|found| found.encode(&mut body));
         if let Some(Body::Changes(changes)) = &mut record.body {
             changes.files = Vec::new();
@@ -112,6 +119,11 @@ impl Prepared {
     pub fn body_bytes(&self) -> usize {
         self.body.len()
     }
+
+    /// The room that it may need in a payload.
+    pub fn most_stored_bytes(&self) -> usize {
+        RECORD_HEADER_BYTES + 5 + get_maximum_output_size(self.body.len() + MAX_HEAD_BYTES)
+    }
 }
 
 /// Adds `record` to a payload and moves `chain` past it.
@@ -120,37 +132,37 @@ pub fn put_record(
     chain: &mut Chain,
     record: &Record,
 ) -> Result<(), Violation> {
-    put_prepared(payload, chain, &Prepared::new(record.clone()))
+    put_prepared(payload, chain, &mut Prepared::new(record.clone()))
 }
 
-/// As [`put_record`].
+/// As [`put_record`]. This uses up the body.
 pub fn put_prepared(
     payload: &mut Vec<u8>,
     chain: &mut Chain,
-    Prepared { record, body }: &Prepared,
+    Prepared { record, body }: &mut Prepared,
 ) -> Result<(), Violation> {
     let start = payload.len();
-    let stored_start = start + RECORD_HEADER_BYTES;
-    // A message is the concatenation of its fields, and the body comes last.
+    // A message is the concatenation of its fields, in any order.
     let head = Record {
         body: None,
         ..*record
     };
-    let plain_bytes = head.encoded_len() + body.len();
-    if plain_bytes > MAX_RECORD_BYTES {
+    let mut plain = std::mem::take(body);
+    head.encode(&mut plain).map_err(malformed)?;
+    if plain.len() > MAX_RECORD_BYTES {
         return Err(malformed("it is too large"));
     }
-    payload.resize(stored_start, 0);
-    if plain_bytes < COMPRESS_FROM_BYTES {
+    payload.put_bytes(0, RECORD_HEADER_BYTES);
+    if plain.len() < COMPRESS_FROM_BYTES {
         payload.put_u8(PLAIN);
-        head.encode(payload).map_err(malformed)?;
-        payload.put_slice(body);
+        payload.put_slice(&plain);
     } else {
         payload.put_u8(LZ4);
-        payload.put_u32_le(plain_bytes as u32);
-        payload.put_slice(&lz4_flex::compress(
-            &[&head.encode_to_vec()[..], body].concat(),
-        ));
+        payload.put_u32_le(plain.len() as u32);
+        let at = payload.len();
+        payload.put_bytes(0, get_maximum_output_size(plain.len()));
+        let length = compress_into(&plain, &mut payload[at..]).map_err(malformed)?;
+        payload.truncate(at + length);
     }
     let (header, stored) = payload[start..].split_at_mut(RECORD_HEADER_BYTES);
     let checksum = chain.checksum_of(stored);

@@ -13,6 +13,7 @@
 //! This crate is a part of `pagewake` and has no stable interface of its own.
 
 mod backend;
+mod buffers;
 mod chain;
 pub mod conformance;
 mod environment;

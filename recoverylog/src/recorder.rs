@@ -386,8 +386,8 @@ impl Recorder {
         self.announce(queue);
     }
 
-    fn write(&self, tip: Bookmark, batch: Vec<Prepared>) -> Result<(Bookmark, u64)> {
-        let written = self.writer.write(tip, &batch)?;
+    fn write(&self, tip: Bookmark, mut batch: Vec<Prepared>) -> Result<(Bookmark, u64)> {
+        let written = self.writer.write(tip, &mut batch)?;
         if let Some(histogram) = self.commit_latency.get() {
             let now_micros = self.now_micros();
             for Prepared { record, .. } in &batch {

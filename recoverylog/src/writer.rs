@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use crate::frame::{self, Part, Prepared, SLOT_HEADER_BYTES, SlotHeader};
 use crate::planted::{self, Fault};
-use crate::{Appended, Backend, Bookmark, Environment, LogError, Result, Slot, WriterId};
+use crate::{Appended, Backend, Bookmark, Environment, LogError, Result, Slot, WriterId, buffers};
 
 pub(crate) struct Writer {
     pub backend: Arc<dyn Backend>,
@@ -24,36 +24,50 @@ impl Writer {
     }
 
     /// Appends `records` after `tip`. Returns the new tip and the bytes appended.
-    pub fn write(&self, mut tip: Bookmark, records: &[Prepared]) -> Result<(Bookmark, u64)> {
-        let mut payload = Vec::new();
+    pub fn write(&self, mut tip: Bookmark, records: &mut [Prepared]) -> Result<(Bookmark, u64)> {
+        let most_bytes: usize = records.iter().map(Prepared::most_stored_bytes).sum();
+        let mut slot = buffers::take(SLOT_HEADER_BYTES + most_bytes);
+        slot.resize(SLOT_HEADER_BYTES, 0);
         for record in records {
-            frame::put_prepared(&mut payload, &mut tip.chain, record).map_err(|violation| {
+            frame::put_prepared(&mut slot, &mut tip.chain, record).map_err(|violation| {
                 LogError::Io(format!(
                     "cannot log position {}: {violation}",
                     record.record.position
                 ))
             })?;
         }
-        let parts = payload.chunks(self.max_payload_bytes());
-        let last = parts.len() - 1;
         let mut appended_bytes = 0;
-        for (index, chunk) in parts.enumerate() {
+        let mut append = |part, bytes| {
             tip.slot = tip.slot.next();
             let header = SlotHeader {
-                part: match (index == 0, index == last) {
-                    (true, true) => Part::Whole,
-                    (true, false) => Part::First,
-                    (false, false) => Part::Middle,
-                    (false, true) => Part::Last,
-                },
+                part,
                 slot: tip.slot,
                 store: tip.store,
                 writer: self.id,
             };
-            let bytes = frame::encode_slot(header, chunk);
+            let bytes = frame::seal_slot(header, bytes);
             tip.slot_checksum = frame::slot_checksum(&bytes);
             appended_bytes += bytes.len() as u64;
-            self.append(tip.slot, &bytes)?;
+            let appended = self.append(tip.slot, &bytes);
+            if let Ok(unshared) = bytes.try_into_mut() {
+                buffers::give_back(unshared.into());
+            }
+            appended
+        };
+        let (room, payload) = slot.split_at(SLOT_HEADER_BYTES);
+        let chunks = payload.chunks(self.max_payload_bytes());
+        match chunks.len() - 1 {
+            0 => append(Part::Whole, slot)?,
+            last => {
+                for (index, chunk) in chunks.enumerate() {
+                    let part = match index {
+                        0 => Part::First,
+                        _ if index == last => Part::Last,
+                        _ => Part::Middle,
+                    };
+                    append(part, [room, chunk].concat())?;
+                }
+            }
         }
         Ok((tip, appended_bytes))
     }

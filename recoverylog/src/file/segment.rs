@@ -8,7 +8,7 @@ use pagewake_proto::FORMAT_VERSION;
 
 use super::disk::{Disk, DiskFile};
 use crate::planted::{self, Fault};
-use crate::{LogError, Result, Slot};
+use crate::{LogError, Result, Slot, buffers};
 
 const MAGIC: &[u8; 8] = b"PAGEWAKE";
 pub const HEADER_BYTES: u64 = 40;
@@ -216,7 +216,7 @@ impl Segment {
     /// Writes the next frame, followed by `zeros` zero bytes, and syncs.
     pub fn write_frame(&mut self, payload: &[u8], zeros: u64) -> Result<()> {
         let frame_bytes = frame_bytes(payload.len());
-        let mut frame = Vec::with_capacity(frame_bytes as usize);
+        let mut frame = buffers::take(frame_bytes as usize);
         frame.put_u64_le(self.next.0);
         frame.put_u32_le(payload.len() as u32);
         frame.put_u32_le(crc32fast::hash(payload));
@@ -226,6 +226,7 @@ impl Segment {
         let end = self.offset + frame_bytes;
         (self.file.write_zeros(end..end + zeros)).map_err(LogError::io("write", &self.path))?;
         self.write(&frame, self.offset)?;
+        buffers::give_back(frame);
         if !planted::is(Fault::AckBeforeSync) {
             self.sync()?;
         }

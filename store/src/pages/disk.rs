@@ -17,7 +17,10 @@ use super::PageDirectory;
 use super::cache::Entry;
 use super::image::Layer;
 use super::read_ahead::{ReadAhead, Step};
-use super::rocks::{CUT_FAMILY, CUT_KEY, Rocks, block_key, damage, failure, family_name, options};
+use super::rocks::{
+    ALWAYS_MAPPED_BYTES, CUT_FAMILY, CUT_KEY, Rocks, block_key, damage, failure, family_name,
+    options,
+};
 use crate::{Error, Result};
 
 /// A cut is part of a load if it appends this many blocks for each that it rewrites.
@@ -25,9 +28,6 @@ const LOAD_APPENDS: u64 = 8;
 /// A shorter load is not worth changing RocksDB's options, which it syncs to a file.
 const PACED_LOAD_BLOCKS: u64 = 6144;
 const LARGE_BATCH_BYTES: usize = 1 << 20;
-/// glibc gives a buffer of this size back when it is freed, and only its used part takes memory. A
-/// smaller one would stay in the arena of each thread that has ever flushed.
-const ALWAYS_MAPPED_BYTES: usize = 33 << 20;
 
 struct Handles<'a> {
     options: ReadOptions,

@@ -31,6 +31,9 @@ pub(super) type Rocks = DBWithThreadMode<MultiThreaded>;
 
 pub(super) const CUT_KEY: &[u8] = b"cut";
 pub(super) const CUT_FAMILY: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
+/// glibc gives a buffer of this size back when it is freed, and only its used part takes memory. A
+/// smaller one would stay in the arena of each thread that has ever flushed.
+pub(super) const ALWAYS_MAPPED_BYTES: usize = 33 << 20;
 /// For each of the table files that are read side by side.
 const READ_AHEAD_BYTES: usize = 128 << 10;
 
@@ -218,6 +221,8 @@ pub(super) fn options() -> Options {
     // The page cache above does this job, without a lookup in each level.
     table.disable_cache();
     table.set_bloom_filter(10.0, false);
+    // Indexes stay in memory, and this makes them a quarter of the size.
+    table.set_index_block_restart_interval(16);
     // Part of the stored format: a newer RocksDB must not change it unasked.
     table.set_format_version(6);
     // Otherwise each table file is written, and shipped, again once no reader pins an older cut,
@@ -227,6 +232,7 @@ pub(super) fn options() -> Options {
         .expect("RocksDB knows this option");
     options.set_block_based_table_factory(&table);
     options.set_atomic_flush(true);
+    options.set_arena_block_size(ALWAYS_MAPPED_BYTES);
     options.set_compression_type(DBCompressionType::None);
     options.set_level_zero_file_num_compaction_trigger(FLUSHES_PER_COMPACTION as i32);
     options.set_compaction_readahead_size(READ_AHEAD_BYTES);
