@@ -125,14 +125,10 @@ fn from_sqlite(bench: &mut Bench) -> Result<()> {
 }
 
 fn memory(bench: &mut Bench) -> Result<()> {
-    let peak = |rows| {
-        let (database, directory) = (postgresql(rows), scratch()?);
-        let megabytes = peak_megabytes(&mut sync(database.url(), directory.path())?);
-        database.run("DROP TABLE events");
-        megabytes
-    };
+    let peak = |database: &Database| peak_megabytes(&mut sync(database.url(), scratch()?.path())?);
     let rows = bench.scaled(ROWS);
-    let (small, large) = (peak(rows)?, peak(10 * rows)?);
+    let (few, many) = (postgresql(rows), postgresql(10 * rows));
+    let [small, large] = bench.medians(|| Ok([peak(&few)?, peak(&many)?]))?;
     bench.report(
         "pg_sync_memory",
         large / small,
