@@ -19,7 +19,7 @@ use super::image::Layer;
 use super::read_ahead::{ReadAhead, Step};
 use super::rocks::{
     ALWAYS_MAPPED_BYTES, CUT_FAMILY, CUT_KEY, Rocks, block_key, damage, failure, family_name,
-    options,
+    family_options,
 };
 use crate::{Error, Result};
 
@@ -192,10 +192,10 @@ impl Disk {
                 large => large.max(ALWAYS_MAPPED_BYTES),
             });
         let mut families = vec![directory.family(CUT_FAMILY)?];
-        for (id, layer) in layers {
+        for (older_files, (id, layer)) in layers.iter().enumerate() {
             if stored_blocks(*id).is_none() {
                 rocks
-                    .create_cf(family_name(*id), &options())
+                    .create_cf(family_name(*id), &family_options(1 + older_files))
                     .map_err(failure(path))?;
             }
             let family = directory.family(&family_name(*id))?;
@@ -271,6 +271,8 @@ impl Disk {
 
 #[cfg(test)]
 mod tests {
+    use std::path::PathBuf;
+
     use super::*;
     use crate::pages::Cache;
 
@@ -290,6 +292,34 @@ mod tests {
             ..Layer::default()
         };
         disk.advance(cut, &[(1, layer)].into()).unwrap()
+    }
+
+    #[test]
+    fn many_small_files_do_not_each_reserve_a_large_memtable() {
+        let scratch = tempfile::tempdir().unwrap();
+        let path = scratch.path().join("pages");
+        let open = || PageDirectory::open(&path, Cache::new(0), Arc::new(())).unwrap();
+        let large_memtables = || {
+            let files = path.read_dir().unwrap().map(|entry| entry.unwrap().path());
+            let is_options = |file: &PathBuf| file.to_string_lossy().contains("/OPTIONS-");
+            let newest = std::fs::read_to_string(files.filter(is_options).max().unwrap());
+            let setting = format!("arena_block_size={ALWAYS_MAPPED_BYTES}");
+            newest.unwrap().matches(&setting).count()
+        };
+        let file = |id| StoredFile {
+            name: format!("{id}.db"),
+            id,
+            size: 0,
+        };
+        let cut = Cut {
+            files: (1..=20).map(file).collect(),
+            ..Cut::default()
+        };
+        let layers = (1..=20).map(|id| (id, Layer::default())).collect();
+        drop(open().advance(cut, &layers).unwrap());
+        assert_eq!(large_memtables(), 8);
+        drop(open());
+        assert_eq!(large_memtables(), 8);
     }
 
     #[test]

@@ -34,6 +34,8 @@ pub(super) const CUT_FAMILY: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
 /// glibc gives a buffer of this size back when it is freed, and only its used part takes memory. A
 /// smaller one would stay in the arena of each thread that has ever flushed.
 pub(super) const ALWAYS_MAPPED_BYTES: usize = 33 << 20;
+/// A memtable of that size takes address space however little it holds, so only the oldest files get one.
+const MOST_MAPPED_MEMTABLES: usize = 8;
 /// For each of the table files that are read side by side.
 const READ_AHEAD_BYTES: usize = 128 << 10;
 
@@ -211,12 +213,20 @@ pub(super) fn block_key(index: u64) -> [u8; 8] {
 }
 
 fn descriptors(names: &[String]) -> impl Iterator<Item = ColumnFamilyDescriptor> {
-    names
-        .iter()
-        .map(|name| ColumnFamilyDescriptor::new(name, options()))
+    let describe = |(older, name)| ColumnFamilyDescriptor::new(name, family_options(older));
+    names.iter().enumerate().map(describe)
 }
 
-pub(super) fn options() -> Options {
+pub(super) fn family_options(older_families: usize) -> Options {
+    let mut options = options();
+    options.set_arena_block_size(match older_families {
+        ..MOST_MAPPED_MEMTABLES => ALWAYS_MAPPED_BYTES,
+        _ => 16 * BLOCK_BYTES,
+    });
+    options
+}
+
+fn options() -> Options {
     let mut table = BlockBasedOptions::default();
     // The page cache above does this job, without a lookup in each level.
     table.disable_cache();
@@ -232,7 +242,6 @@ pub(super) fn options() -> Options {
         .expect("RocksDB knows this option");
     options.set_block_based_table_factory(&table);
     options.set_atomic_flush(true);
-    options.set_arena_block_size(ALWAYS_MAPPED_BYTES);
     options.set_compression_type(DBCompressionType::None);
     options.set_level_zero_file_num_compaction_trigger(FLUSHES_PER_COMPACTION as i32);
     options.set_compaction_readahead_size(READ_AHEAD_BYTES);
