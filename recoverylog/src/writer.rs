@@ -67,6 +67,7 @@ impl Writer {
                     };
                     append(part, [room, chunk].concat())?;
                 }
+                buffers::give_back(slot);
             }
         }
         Ok((tip, appended_bytes))
