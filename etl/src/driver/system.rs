@@ -39,11 +39,9 @@ impl SystemSpec {
     }
 }
 
-/// The pool hands out slots, which their taker connects. Were r2d2 to connect, it would answer a
-/// wrong password with five minutes of retries.
-struct Slots {
-    lifetime: Duration,
-}
+/// The pool hands out slots, which their taker tests and connects. Were r2d2 to connect, it would
+/// answer a wrong password with five minutes of retries.
+struct Slots;
 
 impl r2d2::ManageConnection for Slots {
     type Connection = Option<(Instant, Box<dyn Session>)>;
@@ -53,8 +51,7 @@ impl r2d2::ManageConnection for Slots {
         Ok(None)
     }
 
-    fn is_valid(&self, slot: &mut Self::Connection) -> Result<(), Infallible> {
-        slot.take_if(|(opened, session)| opened.elapsed() >= self.lifetime || !session.is_alive());
+    fn is_valid(&self, _: &mut Self::Connection) -> Result<(), Infallible> {
         Ok(())
     }
 
@@ -89,12 +86,11 @@ impl System {
     }
 
     fn new(spec: SystemSpec) -> Self {
-        let lifetime = spec.lifetime;
         let pool = r2d2::Pool::builder()
             .max_size(spec.connections)
-            .max_lifetime(Some(lifetime))
+            .max_lifetime(Some(spec.lifetime))
             .idle_timeout(None)
-            .build_unchecked(Slots { lifetime });
+            .build_unchecked(Slots);
         Self {
             spec,
             pool,
@@ -160,12 +156,23 @@ impl System {
     }
 
     fn connect(&self, mut slot: r2d2::PooledConnection<Slots>) -> Result<Lease> {
+        let lifetime = self.spec.lifetime;
+        slot.take_if(|(opened, session)| opened.elapsed() >= lifetime || !session.is_alive());
         if slot.is_none() {
             let session = self.spec.driver.connect();
             let session = session.map_err(|error| error.within(self.spec.driver.identity()))?;
             *slot = Some((Instant::now(), session));
         }
         Ok(Lease(slot))
+    }
+}
+
+/// r2d2's own threads can keep a pool alive, and its connections would hold their locks after the
+/// job has returned.
+impl Drop for System {
+    fn drop(&mut self) {
+        let mut slots: Vec<_> = std::iter::from_fn(|| self.pool.try_get()).collect();
+        slots.iter_mut().for_each(|slot| **slot = None);
     }
 }
 
@@ -208,11 +215,27 @@ mod tests {
     use super::*;
     use crate::job::Job;
 
+    fn file_in(directory: &tempfile::TempDir) -> SystemSpec {
+        let job = "{ systems: { db: { path: a.db, journalMode: wal } }, pipes: [{ name: p, source: { type: tap, system: store }, sink: { system: db } }] }";
+        Job::parse(job, directory.path()).unwrap().systems.remove(0)
+    }
+
+    #[test]
+    fn connections_close_with_their_system_though_its_pool_lives_on() {
+        let directory = tempfile::tempdir().unwrap();
+        let system = System::open(file_in(&directory));
+        let run = |sql| system.lease(&|| false)?.autocommit(|tx| tx.run(sql, &[]));
+        run("CREATE TABLE t (n)").unwrap();
+        let (_pool, wal) = (system.pool.clone(), directory.path().join("a.db-wal"));
+        assert!(wal.exists());
+        drop(system);
+        assert!(!wal.exists());
+    }
+
     #[test]
     fn a_connection_is_replaced_once_it_has_lived_its_time() {
         let directory = tempfile::tempdir().unwrap();
-        let job = "{ systems: { db: { path: a.db } }, pipes: [{ name: p, source: { type: tap, system: store }, sink: { system: db } }] }";
-        let spec = Job::parse(job, directory.path()).unwrap().systems.remove(0);
+        let spec = file_in(&directory);
         for (lifetime, kept) in [
             (SystemSpec::LIFETIME, true),
             (Duration::from_nanos(1), false),
