@@ -38,6 +38,8 @@ pub(super) const ALWAYS_MAPPED_BYTES: usize = 33 << 20;
 const MOST_MAPPED_MEMTABLES: usize = 8;
 /// For each of the table files that are read side by side.
 const READ_AHEAD_BYTES: usize = 128 << 10;
+/// RocksDB allows no fewer.
+const FEWEST_OPEN_FILES: i32 = 20;
 
 pub struct PageDirectory {
     pub(super) rocks: Rocks,
@@ -80,7 +82,7 @@ impl PageDirectory {
             io::ErrorKind::NotFound => damage(path, cause),
             _ => Error::io("copy", path)(cause),
         })?;
-        let rocks = open_read_only(&copy);
+        let rocks = open_read_only(&copy, &options());
         let directory = Self::wrap(rocks, path, Cache::new(0), Arc::new(scratch))?;
         let cut = directory.cut.lock().clone();
         Disk::pin(&directory, cut, 0)
@@ -131,7 +133,11 @@ impl PageDirectory {
     /// Has RocksDB check each block of these table files of a checkpoint, by reading their keys.
     pub fn check_tables(&self, checkpoint: &Path, names: &[&str]) -> Result<()> {
         let check = || {
-            let rocks = open_read_only(checkpoint)?;
+            // Each open table holds its index in memory, and none is read twice.
+            let mut few_open = options();
+            few_open.set_max_open_files(FEWEST_OPEN_FILES);
+            few_open.set_table_cache_num_shard_bits(0);
+            let rocks = open_read_only(checkpoint, &few_open)?;
             let mut ranges = rocks.live_files()?;
             ranges.retain(|table| names.contains(&table.name.trim_start_matches('/')));
             // In this order, keys that several tables cover are read once.
@@ -177,9 +183,9 @@ impl PageDirectory {
     }
 }
 
-fn open_read_only(path: &Path) -> Result<Rocks, rocksdb::Error> {
-    let names = Rocks::list_cf(&options(), path)?;
-    Rocks::open_cf_descriptors_read_only(&options(), path, descriptors(&names), false)
+fn open_read_only(path: &Path, options: &Options) -> Result<Rocks, rocksdb::Error> {
+    let names = Rocks::list_cf(options, path)?;
+    Rocks::open_cf_descriptors_read_only(options, path, descriptors(&names), false)
 }
 
 /// RocksDB's manifest goes first, so that the table files it names are there or gone, never to come.
