@@ -5,6 +5,7 @@ mod crashtest;
 mod diagnostics;
 mod exit;
 mod health;
+mod heap;
 mod jobs;
 mod log;
 mod maintain;
@@ -74,6 +75,7 @@ enum Command {
 
 /// Runs the command line `arguments`, whose first is the program's name.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    heap::share_arenas();
     let cli = Cli::parse_from(arguments);
     diagnostics::start(cli.trace_format);
     let serving = cli.metrics.map_or(Ok(()), metrics::serve);
