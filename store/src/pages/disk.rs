@@ -231,14 +231,19 @@ impl Disk {
             let old_end = stored_blocks(*id).unwrap_or(0);
             let loaded = self.loaded_after(*id, layer, old_end);
             loaded_blocks.insert(*id, loaded);
-            let was_paced = self.loaded_blocks.get(id) >= Some(&PACED_LOAD_BLOCKS);
+            let loaded_before = self.loaded_blocks.get(id).copied().unwrap_or(0);
+            let was_paced = loaded_before >= PACED_LOAD_BLOCKS;
             if was_paced != (loaded >= PACED_LOAD_BLOCKS) {
                 directory.pace_compaction(*id, !was_paced)?;
             }
-            let cached_end = match directory.cache.admits_run_of(loaded) {
-                true => u64::MAX,
-                false => old_end,
-            };
+            let is_admitted = directory.cache.admits_run_of(loaded);
+            // The start of a load that turns out long is no more wanted than the rest of it.
+            if !is_admitted && directory.cache.admits_run_of(loaded_before) {
+                for index in old_end.saturating_sub(loaded_before)..old_end {
+                    directory.cache.0.remove(&directory.cache_key(*id, index));
+                }
+            }
+            let cached_end = if is_admitted { u64::MAX } else { old_end };
             for (index, block) in layer.blocks.range(..cached_end) {
                 let entry = Entry {
                     since_cut: number,
@@ -329,15 +334,16 @@ mod tests {
         let mut disk = PageDirectory::open(&path, cache.clone(), Arc::new(())).unwrap();
         for start in (0..400).step_by(50) {
             disk = write(&disk, start..start + 50, start + 50, 1);
+            let cached = if start < 100 { start + 50 } else { 0 };
+            assert_eq!(cache.0.len() as u64, cached);
         }
-        assert_eq!(cache.0.len(), 100);
         // A block that is cached must follow its changes, even in the midst of a load.
         assert_eq!(disk.block(1, 399).unwrap().unwrap()[0], 1);
         disk = write(&disk, 399..450, 450, 2);
-        assert_eq!(cache.0.len(), 101);
+        assert_eq!(cache.0.len(), 1);
         assert_eq!(disk.block(1, 399).unwrap().unwrap()[0], 2);
         disk = write(&disk, 440..460, 460, 3);
-        assert_eq!(cache.0.len(), 121);
+        assert_eq!(cache.0.len(), 21);
         assert_eq!(disk.block(1, 430).unwrap().unwrap()[0], 2);
     }
 
