@@ -57,6 +57,14 @@ struct Finding {
     states: Option<(State, Vec<State>)>,
 }
 
+/// How far the invariant applied to recoveries that were all sound.
+#[derive(Default)]
+struct Coverage {
+    checked: usize,
+    /// What it names and the last recovery lacked, and in or after which line that was.
+    lack: Option<(String, usize)>,
+}
+
 impl Crashtest {
     pub fn run(mut self) -> Result<()> {
         let statements = read_script(&self.script).map_err(|error| self.bad_script(&error))?;
@@ -73,21 +81,31 @@ impl Crashtest {
         let rehearsal = Rehearsal::run(&statements, &scratch.path().join("first"))
             .map_err(|error| self.bad_script(&error))?;
         let positions = self.choose(rehearsal.last_position().get())?;
-        let Some(finding) =
-            self.crash_at(&positions, &statements, &rehearsal, self.keep.as_deref())?
-        else {
-            let checks = if self.invariant.is_some() {
-                ", and kept the invariant"
-            } else {
-                ""
-            };
-            return Ok(writeln!(
-                stdout(),
-                "ran {} statements and crashed at {} of {} log positions: every recovery matched plain SQLite{checks}",
-                statements.len(),
-                positions.len(),
-                rehearsal.last_position()
-            )?);
+        let outcome = self.crash_at(&positions, &statements, &rehearsal, self.keep.as_deref())?;
+        let finding = match outcome {
+            Err(finding) => finding,
+            // A rename would otherwise switch the invariant off for the rest of the script.
+            Ok(Coverage {
+                lack: Some((lack, line)),
+                ..
+            }) => bail!(BadUsage(format!(
+                "the invariant cannot be checked after line {line}: {lack}"
+            ))),
+            Ok(Coverage { checked, .. }) => {
+                let checks = match self.invariant {
+                    Some(_) => format!(
+                        ", and the invariant held in the {checked} that had its tables and columns"
+                    ),
+                    None => String::new(),
+                };
+                return Ok(writeln!(
+                    stdout(),
+                    "ran {} statements and crashed at {} of {} log positions: every recovery matched plain SQLite{checks}",
+                    statements.len(),
+                    positions.len(),
+                    rehearsal.last_position()
+                )?);
+            }
         };
         if finding.states.is_some() {
             self.refuse_if_not_repeated(&finding, &statements, &scratch.path().join("second"))?;
@@ -129,7 +147,7 @@ impl Crashtest {
         statements: &[Statement],
         rehearsal: &Rehearsal,
         keep: Option<&Path>,
-    ) -> Result<Option<Finding>> {
+    ) -> Result<Result<Coverage, Finding>> {
         let moments: Vec<_> = positions.iter().map(|at| rehearsal.moment(*at)).collect();
         let boundaries = moments
             .iter()
@@ -138,14 +156,14 @@ impl Crashtest {
         let states = oracle::states(statements, &boundaries, &rehearsal.directory.join("plain"))?;
         let bar = progress::bar("crashing {wide_bar} {pos}/{len}, {per_sec}, {eta} left");
         bar.set_length(positions.len() as u64);
-        let mut never_applied = self.invariant.as_ref().map(|_| String::new());
+        let mut coverage = Coverage::default();
         for (&position, moment) in bar.wrap_iter(positions.iter().zip(&moments)) {
             let scratch = TempDir::new_in(&rehearsal.directory)?;
             let recovered =
                 recovery::after_crash(rehearsal, position, keep.unwrap_or(scratch.path()));
+            let line = moment.statement.map_or(1, |index| statements[index].line);
             let finding = |fault: String, states| {
-                let line = moment.statement.map_or(1, |index| statements[index].line);
-                Ok(Some(Finding {
+                Ok(Err(Finding {
                     position,
                     line,
                     fault,
@@ -168,17 +186,12 @@ impl Crashtest {
                 continue;
             };
             match recovery::check_invariant(&store, &moment.attached, query)? {
-                Ok(true) => never_applied = None,
+                Ok(true) => (coverage.checked, coverage.lack) = (coverage.checked + 1, None),
                 Ok(false) => return finding("the invariant does not hold".into(), None),
-                Err(lack) => never_applied = never_applied.map(|_| lack),
+                Err(lack) => coverage.lack = Some((lack, line)),
             }
         }
-        match never_applied {
-            Some(lack) => bail!(BadUsage(format!(
-                "the invariant could never be checked: {lack}"
-            ))),
-            None => Ok(None),
-        }
+        Ok(Ok(coverage))
     }
 
     /// A difference proves something only if a second run, at another time, ends the same way.
@@ -193,7 +206,10 @@ impl Crashtest {
             Rehearsal::run(statements, directory).map_err(|error| self.bad_script(&error))?;
         let position = first.position.min(rehearsal.last_position());
         let second = self.crash_at(&[position].into(), statements, &rehearsal, None)?;
-        if second.is_none_or(|second| second.states != first.states) {
+        if second
+            .err()
+            .is_none_or(|second| second.states != first.states)
+        {
             bail!(self.bad_script(&anyhow!(
                 "the SQL up to line {} is not deterministic: it gives other rows on each run, as 'now' does",
                 first.line

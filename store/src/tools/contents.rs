@@ -19,7 +19,6 @@ impl Contents {
         schema: &str,
         wanted: impl Fn(&str) -> bool,
     ) -> rusqlite::Result<Self> {
-        let quote = |name: &str| format!("\"{}\"", name.replace('"', "\"\""));
         let schema = quote(schema);
         // First, since it brings the connection's idea of the schema up to date.
         let objects = format!("SELECT tbl_name, type, name, sql FROM {schema}.sqlite_schema");
@@ -33,7 +32,11 @@ impl Contents {
                 && wanted(&name)
                 && !tables.contains_key(&name)
             {
-                let rows = format!("SELECT * FROM {schema}.{}", quote(&name));
+                let columns = match kind.as_str() {
+                    "table" => stored_columns(db, &schema, &name)?,
+                    _ => "*".into(),
+                };
+                let rows = format!("SELECT {columns} FROM {schema}.{}", quote(&name));
                 let read = digest(db, &rows, |_| Ok(true)).or_else(|error| {
                     let is_io = error.sqlite_error_code() == Some(ErrorCode::SystemIoFailure);
                     // One whose content table is gone, say, is unreadable in plain SQLite too.
@@ -46,6 +49,24 @@ impl Contents {
         }
         Ok(Self(tables))
     }
+}
+
+fn quote(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+/// A virtual generated column holds nothing, and computing it can fail or differ from run to run.
+fn stored_columns(db: &Connection, quoted_schema: &str, table: &str) -> rusqlite::Result<String> {
+    const VIRTUAL_GENERATED: i64 = 2;
+    let listing = format!("PRAGMA {quoted_schema}.table_xinfo({})", quote(table));
+    let (mut listing, mut names) = (db.prepare(&listing)?, Vec::new());
+    let mut columns = listing.query([])?;
+    while let Some(column) = columns.next()? {
+        if column.get::<_, i64>("hidden")? != VIRTUAL_GENERATED {
+            names.push(quote(column.get_ref("name")?.as_str()?));
+        }
+    }
+    Ok(names.join(", "))
 }
 
 fn digest(

@@ -27,7 +27,7 @@ fn a_sound_script_passes_at_every_position_and_leaves_no_file() {
     let report = sandbox.ok(&["crashtest", "s.sql", "--invariant", SUM]);
     let numbers: Vec<u32> = report.split(' ').flat_map(str::parse).collect();
     assert!(
-        matches!(numbers[..], [16, tried, all] if tried == all && all > 12),
+        matches!(numbers[..], [16, tried, all, checked] if tried == all && all > 12 && (10..all).contains(&checked)),
         "{report}"
     );
     assert_eq!(fs::read_dir(sandbox.path(".")).unwrap().count(), 1);
@@ -79,6 +79,7 @@ fn what_plain_sqlite_does_too_is_no_finding() {
     for sql in [
         "CREATE TABLE t (n CHECK (n > 0)); PRAGMA ignore_check_constraints = 1; INSERT INTO t VALUES (0)",
         "CREATE VIRTUAL TABLE f USING fts5(body, content = later); CREATE TABLE later (body)",
+        "CREATE TABLE t AS SELECT '{' AS a; ALTER TABLE t ADD b AS (json(a)); UPDATE t SET a = '{}'",
         "PRAGMA locking_mode = EXCLUSIVE; PRAGMA user_version = -3; PRAGMA application_id = 7",
         "PRAGMA page_size = 512; PRAGMA journal_mode = WAL; CREATE TABLE t (n); VACUUM INTO 'copy.db'",
     ] {
@@ -102,6 +103,21 @@ fn the_invariant_sees_the_database_that_an_alias_named_at_the_time() {
     );
     let arguments = ["crashtest", "s.sql", "--invariant", "SELECT n FROM o.t"];
     sandbox.fails(&arguments, 1, "invariant does not hold");
+}
+
+#[test]
+fn an_invariant_that_stops_applying_does_not_pass() {
+    for (change, lack) in [
+        ("ALTER TABLE t RENAME n TO m", "no such column: n"),
+        ("ALTER TABLE t DROP n", "no such column: n"),
+        ("ALTER TABLE t RENAME TO u", "no such table: t"),
+    ] {
+        let sandbox = with_script(format!(
+            "CREATE TABLE t AS SELECT 1 AS n, 2 AS k;\n{change}"
+        ));
+        let arguments = ["crashtest", "s.sql", "--invariant", "SELECT n FROM t"];
+        sandbox.fails(&arguments, 2, &format!("after line 2: {lack}"));
+    }
 }
 
 #[test]
