@@ -20,6 +20,8 @@ use crate::{Backend, Bookmark, Environment, LogError, Position, Result, StoreId,
 
 /// Covers a record's position, writer, time and framing, and its place in the queue.
 const RECORD_OVERHEAD_BYTES: usize = 128;
+/// A rest lasts this many times as long as the append before it.
+const REST_PER_APPEND: u32 = 4;
 const LONGEST_REST: Duration = Duration::from_millis(5);
 const REST_BELOW_BYTES: usize = 256 << 10;
 
@@ -53,6 +55,8 @@ struct Queue {
     durable: Bookmark,
     appending: bool,
     task_pending: bool,
+    /// A task will append again after its rest.
+    task_resting: bool,
     /// For each closed gate, the first position that it holds back.
     gates: BTreeSet<(Position, u64)>,
     gates_made: u64,
@@ -337,7 +341,8 @@ impl Recorder {
     }
 
     fn spawn_appender(self: &Arc<Self>, queue: &mut Queue) {
-        if queue.task_pending || !queue.needs_appender() {
+        let can_wait_for_rest = queue.task_resting && queue.wakers.is_empty();
+        if queue.task_pending || can_wait_for_rest || !queue.needs_appender() {
             return;
         }
         queue.task_pending = true;
@@ -346,7 +351,8 @@ impl Recorder {
     }
 
     /// Small appends back to back cost the log more than their bytes do. So while nobody waits, this
-    /// rests after each for as long as it took. Whoever comes to block meanwhile appends for itself.
+    /// rests after each. Whoever comes to block meanwhile appends for itself, and a future gets
+    /// another task.
     fn append_in_background(&self) {
         let environment = &self.writer.environment;
         let mut queue = self.queue.lock();
@@ -356,11 +362,14 @@ impl Recorder {
             self.append_batch(&mut queue);
             let is_relaxed =
                 queue.wakers.is_empty() && queue.unacknowledged_bytes < REST_BELOW_BYTES;
-            if is_relaxed && queue.needs_appender() && !queue.task_pending {
-                let rest = (environment.uptime() - start).min(LONGEST_REST);
-                queue.task_pending = true;
+            if is_relaxed && queue.needs_appender() {
+                if queue.task_pending || queue.task_resting {
+                    return;
+                }
+                let rest = ((environment.uptime() - start) * REST_PER_APPEND).min(LONGEST_REST);
+                queue.task_resting = true;
                 MutexGuard::unlocked(&mut queue, || environment.sleep(rest));
-                queue.task_pending = false;
+                queue.task_resting = false;
             }
         }
     }

@@ -1,13 +1,17 @@
 //! Awaited, pipelined and held commits, and what callers learn when the log fails.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::{Duration, SystemTime};
 
 use futures::FutureExt;
 use pagewake::internals::{self, Tuning};
 use pagewake::{Commit, Connection, ErrorKind, Hold, Store};
+use pagewake_recoverylog::{Environment, Machine, Task};
+use parking_lot::Mutex;
 
-use crate::support::{FaultyLog, Place, assert_refused, number, series, wait_until};
+use crate::support::{FaultyLog, Place, SMALL, assert_refused, number, series, wait_until};
 
 const COUNT: &str = "SELECT count(*) FROM t";
 
@@ -159,6 +163,60 @@ fn a_commit_that_nobody_waits_for_still_reaches_the_log() {
     let position = insert_pipelined(&mut db).position();
     wait_until(|| store.position() == position);
     assert_eq!(rows_recovered(&place, &store), 1);
+}
+
+/// The real machine, on which a sleep lasts for as long as the test holds the lock.
+#[derive(Default)]
+struct Sleeper {
+    bedroom: Mutex<()>,
+    has_slept: AtomicBool,
+}
+
+impl Environment for Sleeper {
+    fn now(&self) -> SystemTime {
+        Machine.now()
+    }
+
+    fn uptime(&self) -> Duration {
+        Machine.uptime()
+    }
+
+    fn sleep(&self, _: Duration) {
+        self.has_slept.store(true, Ordering::SeqCst);
+        drop(self.bedroom.lock());
+    }
+
+    fn random(&self) -> u64 {
+        Machine.random()
+    }
+
+    fn spawn(&self, task: Task) {
+        Machine.spawn(task);
+    }
+}
+
+#[test]
+fn only_a_commit_that_nobody_waits_for_sits_out_the_appenders_rest() {
+    let (place, sleeper) = (Place::new(), Arc::new(Sleeper::default()));
+    let (builder, log) = place.tuned(SMALL);
+    let builder = internals::with_environment(builder, sleeper.clone());
+    let store = builder.open().unwrap();
+    let mut db = store.connect().unwrap();
+    db.execute_batch("CREATE TABLE t (n)").unwrap();
+    let (rest, appends) = (sleeper.bedroom.lock(), log.appends());
+    log.stall();
+    drop(insert_pipelined(&mut db));
+    wait_until(|| log.appends() > appends);
+    let polled = insert_pipelined(&mut db);
+    log.resume();
+    wait_until(|| sleeper.has_slept.load(Ordering::SeqCst));
+
+    wait_until(|| !is_pending(&polled));
+    insert_pipelined(&mut db).wait().unwrap();
+    drop(insert_pipelined(&mut db));
+    assert_eq!(log.appends(), appends + 3);
+    drop(rest);
+    wait_until(|| log.appends() == appends + 4);
 }
 
 #[test]
