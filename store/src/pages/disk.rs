@@ -160,11 +160,48 @@ impl Disk {
         Arc::<[u8]>::from(bytes).try_into().map_err(wrong_size)
     }
 
-    fn loaded_after(&self, file: u64, layer: &Layer, old_end: u64) -> u64 {
-        let appended = layer.blocks.range(old_end..).count() as u64;
+    fn stored(&self, file: u64) -> Option<&StoredFile> {
+        self.cut.files.iter().find(|stored| stored.id == file)
+    }
+
+    fn end(&self, file: u64) -> u64 {
+        (self.stored(file)).map_or(0, |stored| stored.size.div_ceil(BLOCK_BYTES as u64))
+    }
+
+    fn loaded(&self, file: u64) -> u64 {
+        self.loaded_blocks.get(&file).copied().unwrap_or(0)
+    }
+
+    fn loaded_after(&self, file: u64, layer: &Layer) -> u64 {
+        let appended = layer.blocks.range(self.end(file)..).count() as u64;
         match appended >= LOAD_APPENDS * (layer.blocks.len() as u64 - appended) {
-            true => self.loaded_blocks.get(&file).unwrap_or(&0) + appended,
+            true => self.loaded(file) + appended,
             false => 0,
+        }
+    }
+
+    /// Brings the cache to the next cut, in which `file` has `layer` and a load of `loaded` blocks.
+    fn update_cache(&self, file: u64, layer: &Layer, loaded: u64) {
+        let directory = self.directory();
+        let (cache, end) = (&directory.cache, self.end(file));
+        let evict = |indexes: Range<u64>| {
+            for index in indexes {
+                cache.0.remove(&directory.cache_key(file, index));
+            }
+        };
+        evict(layer.kept_blocks..end);
+        let is_admitted = cache.admits_run_of(loaded);
+        // The start of a load that turns out long is no more wanted than the rest of it.
+        if !is_admitted && cache.admits_run_of(self.loaded(file)) {
+            evict(end.saturating_sub(self.loaded(file))..end);
+        }
+        let cached_end = if is_admitted { u64::MAX } else { end };
+        for (index, block) in layer.blocks.range(..cached_end) {
+            let entry = Entry {
+                since_cut: self.number + 1,
+                block: block.clone(),
+            };
+            cache.0.insert(directory.cache_key(file, *index), entry);
         }
     }
 
@@ -179,12 +216,6 @@ impl Disk {
         };
         directory.let_compaction_catch_up(self.cut.files.iter().filter(is_written));
         let mut current = directory.cut.lock();
-        let stored_blocks = |id: u64| {
-            let stored = self.cut.files.iter().find(|file| file.id == id);
-            stored.map(|file| file.size.div_ceil(BLOCK_BYTES as u64))
-        };
-        let cut_off = |id: u64, layer: &Layer| layer.kept_blocks..stored_blocks(id).unwrap_or(0);
-
         let block_count: usize = layers.values().map(|layer| layer.blocks.len()).sum();
         let mut batch =
             WriteBatch::with_capacity_bytes(match (block_count + 1) * (BLOCK_BYTES + 16) {
@@ -193,13 +224,13 @@ impl Disk {
             });
         let mut families = vec![directory.family(CUT_FAMILY)?];
         for (older_files, (id, layer)) in layers.iter().enumerate() {
-            if stored_blocks(*id).is_none() {
+            if self.stored(*id).is_none() {
                 rocks
                     .create_cf(family_name(*id), &family_options(1 + older_files))
                     .map_err(failure(path))?;
             }
             let family = directory.family(&family_name(*id))?;
-            let cut_off = cut_off(*id, layer);
+            let cut_off = layer.kept_blocks..self.end(*id);
             if !cut_off.is_empty() {
                 batch.delete_range_cf(&family, block_key(cut_off.start), block_key(cut_off.end));
             }
@@ -224,36 +255,14 @@ impl Disk {
         let mut loaded_blocks = BTreeMap::new();
         let number = self.number + 1;
         *directory.newest_cut.write() = number;
-        for (id, layer) in layers {
-            for index in cut_off(*id, layer) {
-                directory.cache.0.remove(&directory.cache_key(*id, index));
-            }
-            let old_end = stored_blocks(*id).unwrap_or(0);
-            let loaded = self.loaded_after(*id, layer, old_end);
-            loaded_blocks.insert(*id, loaded);
-            let loaded_before = self.loaded_blocks.get(id).copied().unwrap_or(0);
-            let was_paced = loaded_before >= PACED_LOAD_BLOCKS;
+        for (&id, layer) in layers {
+            let loaded = self.loaded_after(id, layer);
+            loaded_blocks.insert(id, loaded);
+            let was_paced = self.loaded(id) >= PACED_LOAD_BLOCKS;
             if was_paced != (loaded >= PACED_LOAD_BLOCKS) {
-                directory.pace_compaction(*id, !was_paced)?;
+                directory.pace_compaction(id, !was_paced)?;
             }
-            let is_admitted = directory.cache.admits_run_of(loaded);
-            // The start of a load that turns out long is no more wanted than the rest of it.
-            if !is_admitted && directory.cache.admits_run_of(loaded_before) {
-                for index in old_end.saturating_sub(loaded_before)..old_end {
-                    directory.cache.0.remove(&directory.cache_key(*id, index));
-                }
-            }
-            let cached_end = if is_admitted { u64::MAX } else { old_end };
-            for (index, block) in layer.blocks.range(..cached_end) {
-                let entry = Entry {
-                    since_cut: number,
-                    block: block.clone(),
-                };
-                directory
-                    .cache
-                    .0
-                    .insert(directory.cache_key(*id, *index), entry);
-            }
+            self.update_cache(id, layer, loaded);
         }
         // Older cuts keep their handles, and RocksDB frees the space when the last is gone.
         for dead in self
