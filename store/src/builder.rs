@@ -55,7 +55,8 @@ type WrapFiles = Arc<dyn Fn(Arc<dyn FileSystem>) -> Arc<dyn FileSystem> + Send +
 pub struct Tuning {
     /// A large transaction streams out in records of this size.
     pub record_bytes: usize,
-    /// Dirty blocks go to RocksDB in batches of this size, one at a time.
+    /// Dirty blocks go to RocksDB in batches of this size, one at a time. Batches of lightly edited
+    /// blocks are larger.
     pub dirty_bytes: usize,
     /// A snapshot is due when the tail weighs this much, and a quarter of the data.
     pub snapshot_tail_bytes: u64,

@@ -33,9 +33,13 @@ impl Cache {
         )))
     }
 
+    pub(super) fn quarter_blocks(&self) -> u64 {
+        self.0.capacity() / 4
+    }
+
     /// One scan or one load may fill a quarter. A longer one would only push out what others want.
     pub(super) fn admits_run_of(&self, blocks: u64) -> bool {
-        blocks <= self.0.capacity() / 4
+        blocks <= self.quarter_blocks()
     }
 }
 

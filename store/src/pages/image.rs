@@ -14,6 +14,8 @@ use crate::{Error, Result};
 
 /// What replaying a record, a patch or a loan costs besides its bytes.
 const FIXED_WEIGHT: u64 = 64;
+/// How many times its usual size a flush may have.
+const MOST_FLUSH_GROWTH: usize = 4;
 /// SQLite's largest database: 2^32 pages of 64 KiB.
 pub(super) const MAX_FILE_BYTES: u64 = 1 << 48;
 
@@ -50,6 +52,8 @@ pub struct Image {
     pub disk: Arc<Disk>,
     pub position: Position,
     pub weight: u64,
+    /// The weight when blocks were last set aside for a flush.
+    frozen_weight: u64,
     pub catalog: Arc<Catalog>,
     pub handoff: Arc<Handoff>,
 }
@@ -77,6 +81,7 @@ impl Image {
             next_file_id: disk.cut.next_file_id,
             position: disk.bookmark().chain.position,
             weight: disk.cut.weight,
+            frozen_weight: disk.cut.weight,
             catalog: disk.cut.catalog.clone().unwrap_or_default().into(),
             handoff: disk.cut.handoff.clone().unwrap_or_default().into(),
             disk: disk.into(),
@@ -98,11 +103,16 @@ impl Image {
         self.files.values().map(|file| file.size).sum()
     }
 
-    pub(super) fn dirty_bytes(&self) -> usize {
-        self.files
-            .values()
-            .map(|file| file.dirty.blocks.len() * BLOCK_BYTES)
-            .sum()
+    /// Small edits all over an index dirty many blocks, and soon dirty the same ones again. So
+    /// while the edits weigh little, blocks gather beyond `usual_bytes`, up to a quarter of the cache.
+    pub(super) fn is_flush_due(&self, usual_bytes: usize) -> bool {
+        let dirty = self.files.values().map(|file| file.dirty.blocks.len());
+        let dirty_blocks: usize = dirty.sum();
+        let dirty_bytes = dirty_blocks * BLOCK_BYTES;
+        dirty_bytes >= usual_bytes
+            && (self.weight - self.frozen_weight >= usual_bytes as u64
+                || dirty_bytes / MOST_FLUSH_GROWTH >= usual_bytes
+                || dirty_blocks as u64 >= self.disk.directory().cache.quarter_blocks())
     }
 
     pub(super) fn locate(&self, name: &str, index: u64) -> Place {
@@ -283,6 +293,7 @@ impl Image {
 
     /// Sets the dirty blocks aside for a flush, and returns the image to flush.
     pub(super) fn freeze(&mut self) -> Self {
+        self.frozen_weight = self.weight;
         for file in self.files.values_mut() {
             file.frozen = std::mem::take(&mut file.dirty);
         }
@@ -358,5 +369,56 @@ impl View for Image {
             generation: file.id,
             size: file.size,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pagewake_vfs::Overlay;
+
+    use super::*;
+    use crate::pages::{Cache, PageDirectory};
+
+    /// Writes `new_bytes` to one block after another, and counts the blocks of two flushes.
+    fn flushed_blocks(cache_blocks: usize, new_bytes: usize) -> [u64; 2] {
+        const USUAL_BYTES: usize = 10 * BLOCK_BYTES;
+        let scratch = tempfile::tempdir().unwrap();
+        let (path, cache) = (
+            scratch.path().join("pages"),
+            Cache::new(cache_blocks * BLOCK_BYTES),
+        );
+        let mut image = Image::new(PageDirectory::open(&path, cache, Arc::new(())).unwrap());
+        let block = Block::new(std::array::from_fn(|at| u8::from(at < new_bytes)));
+        let mut written = 0;
+        [(); 2].map(|()| {
+            let before = written;
+            while !image.is_flush_due(USUAL_BYTES) {
+                let overlay = Some(Overlay {
+                    created: written == 0,
+                    kept_blocks: None,
+                    blocks: [(written, block.clone())].into(),
+                    origins: BTreeMap::new(),
+                    size: (written + 1) * BLOCK_BYTES as u64,
+                });
+                let name = names::MAIN.into();
+                let files = image.record(vec![Change { name, overlay }]).unwrap();
+                image.advance(&Body::Changes(Changes {
+                    files,
+                    commit: true,
+                }));
+                written += 1;
+            }
+            image.freeze();
+            written - before
+        })
+    }
+
+    #[test]
+    fn only_lightly_edited_blocks_gather_beyond_the_usual_flush() {
+        assert_eq!(flushed_blocks(1000, BLOCK_BYTES), [10; 2]);
+        assert_eq!(flushed_blocks(1000, BLOCK_BYTES / 2), [19; 2]);
+        assert_eq!(flushed_blocks(1000, 8), [40; 2]);
+        assert_eq!(flushed_blocks(128, 8), [32; 2]);
+        assert_eq!(flushed_blocks(0, 8), [10; 2]);
     }
 }

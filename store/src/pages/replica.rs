@@ -128,7 +128,7 @@ impl Replica {
         durability: impl FnOnce() -> Durability,
     ) -> Result<()> {
         let mut state = self.state.lock();
-        while state.image()?.dirty_bytes() >= self.dirty_limit_bytes {
+        while state.image()?.is_flush_due(self.dirty_limit_bytes) {
             if matches!(state.flush, Flush::Idle) {
                 state.flush = Flush::Queued(state.image()?.freeze(), durability());
                 let replica = self.clone();

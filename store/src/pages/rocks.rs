@@ -251,6 +251,8 @@ fn options() -> Options {
     options.set_compression_type(DBCompressionType::None);
     options.set_level_zero_file_num_compaction_trigger(FLUSHES_PER_COMPACTION as i32);
     options.set_compaction_readahead_size(READ_AHEAD_BYTES);
+    // A table that went to the disk all at once would hold up the log's syncs.
+    options.set_bytes_per_sync(1 << 20);
     options.set_max_open_files(512);
     options.set_max_file_opening_threads(2);
     // Each snapshot copies the manifest.
