@@ -5,6 +5,9 @@
 #[cfg(target_env = "gnu")]
 #[allow(unsafe_code)]
 pub fn share_arenas() {
+    if std::env::var_os("MALLOC_ARENA_MAX").is_some() {
+        return;
+    }
     // SAFETY: this only sets a limit, which glibc reads when a thread first allocates.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 2) };
 }
