@@ -48,6 +48,11 @@ pub struct Crashtest {
     keep: Option<PathBuf>,
 }
 
+enum Outcome {
+    Sound(Coverage),
+    Unsound(Finding),
+}
+
 /// The first crash whose recovery was not as it should be.
 struct Finding {
     position: Position,
@@ -83,15 +88,15 @@ impl Crashtest {
         let positions = self.choose(rehearsal.last_position().get())?;
         let outcome = self.crash_at(&positions, &statements, &rehearsal, self.keep.as_deref())?;
         let finding = match outcome {
-            Err(finding) => finding,
+            Outcome::Unsound(finding) => finding,
             // A rename would otherwise switch the invariant off for the rest of the script.
-            Ok(Coverage {
+            Outcome::Sound(Coverage {
                 lack: Some((lack, line)),
                 ..
             }) => bail!(BadUsage(format!(
                 "the invariant cannot be checked after line {line}: {lack}"
             ))),
-            Ok(Coverage { checked, .. }) => {
+            Outcome::Sound(Coverage { checked, .. }) => {
                 let checks = match self.invariant {
                     Some(_) => format!(
                         ", and the invariant held in the {checked} that had its tables and columns"
@@ -147,7 +152,7 @@ impl Crashtest {
         statements: &[Statement],
         rehearsal: &Rehearsal,
         keep: Option<&Path>,
-    ) -> Result<Result<Coverage, Finding>> {
+    ) -> Result<Outcome> {
         let moments: Vec<_> = positions.iter().map(|at| rehearsal.moment(*at)).collect();
         let boundaries = moments
             .iter()
@@ -163,7 +168,7 @@ impl Crashtest {
                 recovery::after_crash(rehearsal, position, keep.unwrap_or(scratch.path()));
             let line = moment.statement.map_or(1, |index| statements[index].line);
             let finding = |fault: String, states| {
-                Ok(Err(Finding {
+                Ok(Outcome::Unsound(Finding {
                     position,
                     line,
                     fault,
@@ -191,7 +196,7 @@ impl Crashtest {
                 Err(lack) => coverage.lack = Some((lack, line)),
             }
         }
-        Ok(Ok(coverage))
+        Ok(Outcome::Sound(coverage))
     }
 
     /// A difference proves something only if a second run, at another time, ends the same way.
@@ -206,10 +211,7 @@ impl Crashtest {
             Rehearsal::run(statements, directory).map_err(|error| self.bad_script(&error))?;
         let position = first.position.min(rehearsal.last_position());
         let second = self.crash_at(&[position].into(), statements, &rehearsal, None)?;
-        if second
-            .err()
-            .is_none_or(|second| second.states != first.states)
-        {
+        if !matches!(second, Outcome::Unsound(second) if second.states == first.states) {
             bail!(self.bad_script(&anyhow!(
                 "the SQL up to line {} is not deterministic: it gives other rows on each run, as 'now' does",
                 first.line
