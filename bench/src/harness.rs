@@ -9,8 +9,8 @@ use tempfile::TempDir;
 /// With this variable set, the benchmark's own binary is the `pagewake` command.
 pub const AS_COMMAND: &str = "PAGEWAKE_BENCH_AS_COMMAND";
 
-/// Names a file in which the command leaves its peak memory, in kB.
-pub const PEAK_FILE: &str = "PAGEWAKE_BENCH_PEAK_FILE";
+/// Names a file in which a child leaves its peak memory, in kB.
+const PEAK_FILE: &str = "PAGEWAKE_BENCH_PEAK_FILE";
 
 pub struct Bench {
     pub rounds: usize,
@@ -104,11 +104,19 @@ pub fn run(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
-/// Runs a command that [`pagewake`] made, and returns its peak resident memory.
+/// Runs this program as a child, and returns its peak resident memory.
 pub fn peak_megabytes(command: &mut Command) -> Result<f64> {
     let file = tempfile::NamedTempFile::new()?;
     run(command.env(PEAK_FILE, file.path()))?;
     Ok(std::fs::read_to_string(file.path())?.parse::<f64>()? * 1024.0 / 1e6)
+}
+
+/// The child's end of [`peak_megabytes`].
+pub fn leave_peak() -> Result<()> {
+    if let Some(path) = std::env::var_os(PEAK_FILE) {
+        std::fs::write(path, own_status("VmHWM")?.to_string())?;
+    }
+    Ok(())
 }
 
 /// A number from this process's `/proc` status.

@@ -2,6 +2,7 @@
 
 mod chart;
 mod etl;
+mod growth;
 mod harness;
 mod network;
 mod store;
@@ -12,14 +13,14 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::Parser;
 
-use crate::harness::{AS_COMMAND, Bench, PEAK_FILE, own_status};
+use crate::harness::{AS_COMMAND, Bench, leave_peak};
 
 type Group = (&'static str, fn(&mut Bench) -> Result<()>);
 
 /// What `make bench` runs.
 const USUAL: &[&[Group]] = &[store::GROUPS, network::GROUPS, etl::GROUPS];
 /// These take minutes each, and run only when named, or with `all`.
-const LONG: &[&[Group]] = &[store::LONG, network::LONG, etl::LONG];
+const LONG: &[&[Group]] = &[store::LONG, network::LONG, etl::LONG, growth::LONG];
 
 #[derive(Parser)]
 struct Arguments {
@@ -40,17 +41,21 @@ struct Arguments {
     /// Prints the rate of this many awaited commits, for another build to compare with its own
     #[arg(long, hide = true)]
     awaited_round: Option<u64>,
+    /// Does one piece of the work of the group `growth`
+    #[arg(long, hide = true, num_args = 4)]
+    work: Option<Vec<String>>,
 }
 
 fn main() -> Result<ExitCode> {
     if std::env::var_os(AS_COMMAND).is_some() {
         let status = pagewake_cli::run(std::env::args_os());
-        if let Some(path) = std::env::var_os(PEAK_FILE) {
-            std::fs::write(path, own_status("VmHWM")?.to_string())?;
-        }
-        return Ok(status);
+        return leave_peak().map(|()| status);
     }
     let arguments = Arguments::parse();
+    if let Some(work) = arguments.work {
+        growth::work_here(&work)?;
+        return leave_peak().map(|()| ExitCode::SUCCESS);
+    }
     if let Some(count) = arguments.awaited_round {
         println!("{}", store::awaited_round(count)?);
         return Ok(ExitCode::SUCCESS);

@@ -9,16 +9,24 @@ use pagewake::rusqlite::Connection;
 use pagewake_tests::databases::{Database, Engine};
 
 use crate::Group;
+use crate::growth::{Kind, Work};
 use crate::harness::{Bench, pagewake, peak_megabytes, run, scratch, seconds};
 use crate::store::workload::{expect_rows, plain};
 
 pub const GROUPS: &[Group] = &[("pg-sync", from_postgresql), ("sqlite-sync", from_sqlite)];
 pub const LONG: &[Group] = &[("sync-memory", memory)];
+pub const WORKS: &[Work] = &[Work {
+    name: "sync",
+    rows: ROWS,
+    prepare: fill_sqlite,
+    kind: Kind::Command(|filled, empty| sync(filled.join(SQLITE_SOURCE), empty)),
+}];
 
 const ROWS: u64 = 1_000_000;
 /// Names a Python that has dlt.
 const DLT_PYTHON: &str = "DLT_PYTHON";
 
+const SQLITE_SOURCE: &str = "source.db";
 const SQLITE_TABLE: &str = "CREATE TABLE events (id INTEGER PRIMARY KEY, quantity INT, price NUMERIC, at TIMESTAMP, paid BOOLEAN, note TEXT)";
 
 fn postgresql(rows: u64) -> Database {
@@ -95,14 +103,18 @@ fn from_postgresql(bench: &mut Bench) -> Result<()> {
     Ok(())
 }
 
-fn from_sqlite(bench: &mut Bench) -> Result<()> {
-    let (rows, directory) = (bench.scaled(ROWS), scratch()?);
-    let source = directory.path().join("source.db");
-    Connection::open(&source)?.execute_batch(&format!(
+fn fill_sqlite(directory: &Path, rows: u64) -> Result<()> {
+    Ok(Connection::open(directory.join(SQLITE_SOURCE))?.execute_batch(&format!(
         "{SQLITE_TABLE};
          INSERT INTO events WITH RECURSIVE s (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s WHERE n < {rows})
          SELECT n, n % 1000, n % 100000 / 100.0, datetime(1704067200 + n, 'unixepoch'), n % 2, hex(randomblob(32)) || '.' FROM s"
-    ))?;
+    ))?)
+}
+
+fn from_sqlite(bench: &mut Bench) -> Result<()> {
+    let (rows, directory) = (bench.scaled(ROWS), scratch()?);
+    let source = directory.path().join(SQLITE_SOURCE);
+    fill_sqlite(directory.path(), rows)?;
     let theirs = || {
         let directory = scratch()?;
         let taken = seconds(|| {

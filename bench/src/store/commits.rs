@@ -11,7 +11,7 @@ use pagewake::Store;
 use super::workload::{INDEX, INSERT, Rows, TABLE, expect_rows, insert, plain};
 use crate::harness::{Bench, run, scratch, seconds};
 
-const THREADS: u64 = 8;
+pub const THREADS: u64 = 8;
 
 pub fn commits(bench: &mut Bench) -> Result<()> {
     let (count, pipelined_count) = (bench.scaled(500) * THREADS, bench.scaled(100_000));
@@ -137,7 +137,7 @@ fn new_store(journal_mode: &str) -> Result<(Store, tempfile::TempDir)> {
     Ok((store, directory))
 }
 
-fn awaited_commits(count: u64, threads: u64, journal_mode: &str) -> Result<f64> {
+pub fn awaited_commits(count: u64, threads: u64, journal_mode: &str) -> Result<f64> {
     let (store, _directory) = new_store(journal_mode)?;
     let connections = (0..threads)
         .map(|_| store.connect())
@@ -152,7 +152,7 @@ fn awaited_commits(count: u64, threads: u64, journal_mode: &str) -> Result<f64> 
 }
 
 /// The rate, timed to the last acknowledgement, and the log bytes per commit.
-fn pipelined_commits(count: u64) -> Result<(f64, f64)> {
+pub fn pipelined_commits(count: u64) -> Result<(f64, f64)> {
     let (store, _directory) = new_store("DELETE")?;
     let (mut connection, mut rows) = (store.connect()?, Rows::new(0));
     let taken = seconds(|| {

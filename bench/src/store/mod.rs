@@ -5,12 +5,14 @@ mod reads;
 mod recovery;
 mod resources;
 pub mod workload;
+mod works;
 
 use anyhow::Result;
 use pagewake::Store;
 
 pub use self::commits::awaited_round;
 use self::workload::{TABLE, expect_rows, load_plain, load_store, plain};
+pub use self::works::WORKS;
 use crate::Group;
 use crate::harness::{Bench, scratch, seconds};
 

@@ -6,6 +6,8 @@ use pagewake::{Store, rusqlite};
 use super::workload::{LARGE_SQLITE_CACHE, TABLE, load_plain, load_store, plain};
 use crate::harness::{Bench, scratch, seconds};
 
+const READS: u64 = 300_000;
+
 /// Both hold the same rows. The last connection is plain SQLite's with a cache as large as ours.
 struct Loaded {
     ours: pagewake::Connection,
@@ -65,26 +67,30 @@ impl Loaded {
     }
 }
 
-fn point_reads(connection: &rusqlite::Connection, rows: u64, seed: u64) -> Result<f64> {
-    const READS: u64 = 300_000;
+pub fn point_reads(
+    connection: &rusqlite::Connection,
+    rows: u64,
+    reads: u64,
+    seed: u64,
+) -> Result<f64> {
     let mut statement = connection.prepare("SELECT payload FROM events WHERE id = ?1")?;
     let (mut rng, mut bytes) = (fastrand::Rng::with_seed(seed), 0);
     let taken = seconds(|| {
-        for _ in 0..READS {
+        for _ in 0..reads {
             bytes += statement.query_row([rng.i64(1..=rows as i64)], |row| {
                 Ok(row.get_ref(0)?.as_bytes()?.len())
             })?;
         }
         Ok(())
     })?;
-    ensure!(bytes as u64 == READS * 100);
-    Ok(READS as f64 / taken)
+    ensure!(bytes as u64 == reads * 100);
+    Ok(reads as f64 / taken)
 }
 
 pub fn reads(bench: &mut Bench) -> Result<()> {
     let rows = bench.scaled(1_000_000);
     load(rows)?.compare(bench, "point_read", |connection, seed| {
-        point_reads(connection, rows, seed)
+        point_reads(connection, rows, READS, seed)
     })
 }
 
@@ -93,12 +99,12 @@ pub fn large_reads(bench: &mut Bench) -> Result<()> {
     let rows = bench.scaled(17_500_000);
     let loaded = load(rows)?;
     loaded.compare(bench, "point_read_large", |connection, seed| {
-        point_reads(connection, rows, seed)
+        point_reads(connection, rows, READS, seed)
     })?;
     loaded.compare(bench, "scan", |connection, _| scan(connection, rows))
 }
 
-fn scan(connection: &rusqlite::Connection, rows: u64) -> Result<f64> {
+pub fn scan(connection: &rusqlite::Connection, rows: u64) -> Result<f64> {
     let taken = seconds(|| {
         let query = "SELECT sum(length(payload)) FROM events";
         let letters: i64 = connection.query_row(query, [], |row| row.get(0))?;

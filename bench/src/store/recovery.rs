@@ -26,12 +26,16 @@ fn cold_recovery(directory: &Path, rows: u64) -> Result<f64> {
     if store.exists() {
         fs::remove_dir_all(&store)?;
     }
-    let mut command = pagewake()?;
-    command
-        .arg("sql")
-        .arg(store)
-        .args(["--log", &file_url(&directory.join("log")), FIRST_QUERY]);
+    let mut command = recover_into(directory, directory)?;
     seconds(|| expect_answer(&mut command, rows))
+}
+
+/// Queries a store in `target`, whose log is in `directory`.
+pub fn recover_into(directory: &Path, target: &Path) -> Result<Command> {
+    let mut command = pagewake()?;
+    command.arg("sql").arg(target.join("store"));
+    command.args(["--log", &file_url(&directory.join("log")), FIRST_QUERY]);
+    Ok(command)
 }
 
 fn expect_answer(command: &mut Command, rows: u64) -> Result<()> {
@@ -42,10 +46,18 @@ fn expect_answer(command: &mut Command, rows: u64) -> Result<()> {
     Ok(())
 }
 
-fn open(directory: &Path) -> Result<Store> {
+pub fn open(directory: &Path) -> Result<Store> {
     Ok(Store::builder(directory.join("store"))
         .log(file_url(&directory.join("log")))
         .open()?)
+}
+
+/// Leaves whatever snapshots and tail a load does by default.
+pub fn load(directory: &Path, rows: u64) -> Result<()> {
+    let store = open(directory)?;
+    store.connect()?.execute_batch(TABLE)?;
+    load_store(&store, rows, true)?;
+    Ok(store.close()?)
 }
 
 pub fn restore(bench: &mut Bench) -> Result<()> {
@@ -55,11 +67,7 @@ pub fn restore(bench: &mut Bench) -> Result<()> {
     };
     let (rows, scratch) = (bench.scaled(1_000_000), scratch()?);
     let directory = scratch.path();
-    // With whatever snapshots and tail the load leaves by default.
-    let store = open(directory)?;
-    store.connect()?.execute_batch(TABLE)?;
-    load_store(&store, rows, true)?;
-    store.close()?;
+    load(directory, rows)?;
 
     let mut sqlite = plain(directory)?;
     sqlite.execute_batch(TABLE)?;
