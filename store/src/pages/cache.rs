@@ -1,13 +1,16 @@
 //! The cache of blocks that RocksDB holds too.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use pagewake_vfs::{BLOCK_BYTES, Block};
 
 /// A page cache. Clones share it, so many stores can live within one budget.
 #[derive(Clone)]
 pub struct Cache(pub(super) Arc<quick_cache::sync::Cache<Key, Entry>>);
+
+/// Counts its holder among the users of a cache.
+pub(super) type Membership = Weak<quick_cache::sync::Cache<Key, Entry>>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Key {
@@ -33,13 +36,18 @@ impl Cache {
         )))
     }
 
-    pub(super) fn quarter_blocks(&self) -> u64 {
-        self.0.capacity() / 4
+    pub(super) fn join(&self) -> Membership {
+        Arc::downgrade(&self.0)
+    }
+
+    /// Each member's part of a quarter of the cache.
+    pub(super) fn share_blocks(&self) -> u64 {
+        self.0.capacity() / 4 / Arc::weak_count(&self.0).max(1) as u64
     }
 
     /// One scan or one load may fill a quarter. A longer one would only push out what others want.
     pub(super) fn admits_run_of(&self, blocks: u64) -> bool {
-        blocks <= self.quarter_blocks()
+        blocks <= self.0.capacity() / 4
     }
 }
 

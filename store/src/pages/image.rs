@@ -104,7 +104,7 @@ impl Image {
     }
 
     /// Small edits all over an index dirty many blocks, and soon dirty the same ones again. So
-    /// while the edits weigh little, blocks gather beyond `usual_bytes`, up to a quarter of the cache.
+    /// while the edits weigh little, blocks gather beyond `usual_bytes`, up to a share of the cache.
     pub(super) fn is_flush_due(&self, usual_bytes: usize) -> bool {
         let dirty = self.files.values().map(|file| file.dirty.blocks.len());
         let dirty_blocks: usize = dirty.sum();
@@ -112,7 +112,7 @@ impl Image {
         dirty_bytes >= usual_bytes
             && (self.weight - self.frozen_weight >= usual_bytes as u64
                 || dirty_bytes / MOST_FLUSH_GROWTH >= usual_bytes
-                || dirty_blocks as u64 >= self.disk.directory().cache.quarter_blocks())
+                || dirty_blocks as u64 >= self.disk.directory().cache.share_blocks())
     }
 
     pub(super) fn locate(&self, name: &str, index: u64) -> Place {
@@ -374,20 +374,26 @@ impl View for Image {
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use pagewake_vfs::Overlay;
 
     use super::*;
     use crate::pages::{Cache, PageDirectory};
 
+    fn cache(blocks: usize) -> Cache {
+        Cache::new(blocks * BLOCK_BYTES)
+    }
+
+    fn open(scratch: &Path, cache: &Cache) -> Disk {
+        PageDirectory::open(&scratch.join("pages"), cache.clone(), Arc::new(())).unwrap()
+    }
+
     /// Writes `new_bytes` to one block after another, and counts the blocks of two flushes.
-    fn flushed_blocks(cache_blocks: usize, new_bytes: usize) -> [u64; 2] {
+    fn flushed_blocks(cache: &Cache, new_bytes: usize) -> [u64; 2] {
         const USUAL_BYTES: usize = 10 * BLOCK_BYTES;
         let scratch = tempfile::tempdir().unwrap();
-        let (path, cache) = (
-            scratch.path().join("pages"),
-            Cache::new(cache_blocks * BLOCK_BYTES),
-        );
-        let mut image = Image::new(PageDirectory::open(&path, cache, Arc::new(())).unwrap());
+        let mut image = Image::new(open(scratch.path(), cache));
         let block = Block::new(std::array::from_fn(|at| u8::from(at < new_bytes)));
         let mut written = 0;
         [(); 2].map(|()| {
@@ -415,10 +421,19 @@ mod tests {
 
     #[test]
     fn only_lightly_edited_blocks_gather_beyond_the_usual_flush() {
-        assert_eq!(flushed_blocks(1000, BLOCK_BYTES), [10; 2]);
-        assert_eq!(flushed_blocks(1000, BLOCK_BYTES / 2), [19; 2]);
-        assert_eq!(flushed_blocks(1000, 8), [40; 2]);
-        assert_eq!(flushed_blocks(128, 8), [32; 2]);
-        assert_eq!(flushed_blocks(0, 8), [10; 2]);
+        assert_eq!(flushed_blocks(&cache(1000), BLOCK_BYTES), [10; 2]);
+        assert_eq!(flushed_blocks(&cache(1000), BLOCK_BYTES / 2), [19; 2]);
+        assert_eq!(flushed_blocks(&cache(1000), 8), [40; 2]);
+        assert_eq!(flushed_blocks(&cache(128), 8), [32; 2]);
+        assert_eq!(flushed_blocks(&cache(0), 8), [10; 2]);
+    }
+
+    #[test]
+    fn stores_on_one_cache_divide_what_may_gather() {
+        let (scratch, cache) = (tempfile::tempdir().unwrap(), cache(128));
+        let neighbour = open(scratch.path(), &cache);
+        assert_eq!(flushed_blocks(&cache, 8), [16; 2]);
+        drop(neighbour);
+        assert_eq!(flushed_blocks(&cache, 8), [32; 2]);
     }
 }

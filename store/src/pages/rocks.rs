@@ -21,7 +21,7 @@ use rocksdb::{
     DBWithThreadMode, LogLevel, MultiThreaded, Options, ReadOptions,
 };
 
-use super::cache::Key;
+use super::cache::{Key, Membership};
 use super::compaction::FLUSHES_PER_COMPACTION;
 use super::{Cache, Disk};
 use crate::directory::Scratch;
@@ -46,6 +46,7 @@ pub struct PageDirectory {
     pub(super) path: PathBuf,
     pub(super) cache: Cache,
     cache_id: u64,
+    _membership: Membership,
     pub(super) cache_hits: metrics::Counter,
     pub(super) cache_misses: metrics::Counter,
     /// Counts the cuts written since opening. A read of an older cut must not fill the cache.
@@ -111,6 +112,7 @@ impl PageDirectory {
         Ok(Arc::new(Self {
             rocks,
             path: path.into(),
+            _membership: cache.join(),
             cache,
             cache_id: OPENED.fetch_add(1, Ordering::Relaxed),
             cache_hits: metrics::counter!("pagewake_cache_hits_total"),
