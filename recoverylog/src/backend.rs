@@ -61,6 +61,12 @@ pub trait Backend: Send + Sync {
         Ok(Backlog { slots, head: None })
     }
 
+    /// A slot at which a backlog may end, for a backend whose reads do not learn the head. A read
+    /// of it, or of one before it, must run into whatever damage hides later slots.
+    fn backlog_end(&self) -> Option<Slot> {
+        None
+    }
+
     /// Lets go of slots before `below`, or of some of them. Reading one that is gone fails with
     /// [`LogError::Trimmed`]. A stale call, with a lower bound than an earlier one, does nothing.
     fn trim(&self, below: Slot) -> Result<()>;

@@ -24,6 +24,7 @@ pub fn run(connect: Connect<'_>) {
     trimming_never_reopens_a_slot(connect);
     only_one_writer_proceeds(connect);
     large_records_travel_in_parts(connect);
+    a_backlog_ends_though_the_writer_stays_ahead(connect);
     the_lease_keeps_its_last_value(connect);
     snapshot_files_round_trip(connect);
 }
@@ -177,6 +178,19 @@ fn large_records_travel_in_parts(connect: Connect<'_>) {
     recorder.wait(recorder.last_position()).unwrap();
     assert!(recorder.durable().slot.0 >= head.slot.0 + 4);
     assert!(play_all(connect("parts"), head) == bodies);
+}
+
+fn a_backlog_ends_though_the_writer_stays_ahead(connect: Connect<'_>) {
+    let recorder = take_over(&writer(connect, "backlog"), Bookmark::default()).unwrap();
+    let write = || recorder.wait(recorder.push(changes(vec![1]))?);
+    (0..3).try_for_each(|_| write()).unwrap();
+    let goal = recorder.last_position();
+    let mut player = Player::new(connect("backlog"), Bookmark::default());
+    let is_ended = (0..50).any(|_| {
+        write().unwrap();
+        player.play_backlog().unwrap().is_none()
+    });
+    assert!(is_ended && player.tip().chain.position > goal);
 }
 
 fn the_lease_keeps_its_last_value(connect: Connect<'_>) {

@@ -67,7 +67,7 @@ impl Player {
     }
 
     /// The next record, or `None` once all are played that the log held at the first such call.
-    /// Over a network a busy writer is always a record ahead, so [`Self::play`] may never end.
+    /// A busy writer can always be a record ahead, so [`Self::play`] may never end.
     pub fn play_backlog(&mut self) -> Result<Option<Played>> {
         self.next(Reach::Backlog)
     }
@@ -82,6 +82,8 @@ impl Player {
             Reach::Follow { wait } => self.backend.read(from, wait)?,
             Reach::Backlog if self.goal.is_some_and(|goal| goal < from) => Vec::new(),
             Reach::Backlog => {
+                let end = || self.backend.backlog_end().filter(|end| *end >= from);
+                self.goal = self.goal.or_else(end);
                 let backlog = self.backend.read_backlog(from)?;
                 self.goal = self.goal.or(backlog.head);
                 backlog.slots

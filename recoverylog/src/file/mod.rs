@@ -102,6 +102,18 @@ impl Backend for FileLog {
         }
     }
 
+    /// The slot after the last sound one. A failure is left for the read to report, in its place.
+    fn backlog_end(&self) -> Option<Slot> {
+        // The lock's holder has no writer to chase.
+        if self.appender.lock().is_some() {
+            return None;
+        }
+        let first = self.directory.segments().ok()?.pop()?;
+        let mut last = self.directory.open(first, false).ok()?;
+        last.skip_frames().ok()?;
+        Some(last.next)
+    }
+
     fn trim(&self, below: Slot) -> Result<()> {
         let Directory { disk, path } = &self.directory;
         for pair in self.directory.segments()?.windows(2) {
@@ -123,7 +135,7 @@ impl Backend for FileLog {
             total += match self.directory.open(first, false) {
                 Ok(segment) if segments.peek().is_some() => segment.length,
                 Ok(mut last) => {
-                    while let segment::Found::Frame(_) = last.read_frame()? {}
+                    last.skip_frames()?;
                     last.offset
                 }
                 Err(LogError::Trimmed { .. }) => 0,

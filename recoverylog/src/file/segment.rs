@@ -144,6 +144,12 @@ impl Segment {
         Ok(found)
     }
 
+    /// Moves past every sound frame.
+    pub fn skip_frames(&mut self) -> Result<()> {
+        while let Found::Frame(_) = self.read_frame()? {}
+        Ok(())
+    }
+
     /// What lies here right now.
     pub fn peek_frame(&mut self) -> Result<Found> {
         let found = self.parse_frame();

@@ -33,9 +33,9 @@ fn written() -> (tempfile::TempDir, Vec<PathBuf>) {
     (directory, paths)
 }
 
-/// Counts the slots that can be read, each of which must be the one that was written.
+/// Counts the slots of the backlog, each of which must be the one that was written.
 fn count(log: &FileLog) -> Result<u64> {
-    let mut count = 0;
+    let (mut count, end) = (0, log.backlog_end());
     loop {
         let slots = log.read(Slot(count + 1), Duration::ZERO)?;
         if slots.is_empty() {
@@ -44,6 +44,9 @@ fn count(log: &FileLog) -> Result<u64> {
         for found in slots {
             count += 1;
             assert_eq!(found, payload(count));
+        }
+        if end.is_some_and(|end| end <= Slot(count)) {
+            return Ok(count);
         }
     }
 }

@@ -278,6 +278,7 @@ impl Backend for WithShelf {
             fn release(&self);
             fn append(&self, slot: Slot, bytes: Bytes) -> Result<Appended>;
             fn read(&self, from: Slot, wait: Duration) -> Result<Vec<Bytes>>;
+            fn backlog_end(&self) -> Option<Slot>;
             fn trim(&self, below: Slot) -> Result<()>;
             fn stored_bytes(&self) -> Result<u64>;
             fn lease(&self) -> Option<&dyn LeaseCell>;
