@@ -54,6 +54,8 @@ pub struct Image {
     pub weight: u64,
     /// The weight when blocks were last set aside for a flush.
     frozen_weight: u64,
+    /// Whether this image has made changes of its own, as a primary's does.
+    has_recorded: bool,
     pub catalog: Arc<Catalog>,
     pub handoff: Arc<Handoff>,
 }
@@ -82,6 +84,7 @@ impl Image {
             position: disk.bookmark().chain.position,
             weight: disk.cut.weight,
             frozen_weight: disk.cut.weight,
+            has_recorded: false,
             catalog: disk.cut.catalog.clone().unwrap_or_default().into(),
             handoff: disk.cut.handoff.clone().unwrap_or_default().into(),
             disk: disk.into(),
@@ -105,12 +108,14 @@ impl Image {
 
     /// Small edits all over an index dirty many blocks, and soon dirty the same ones again. So
     /// while the edits weigh little, blocks gather beyond `usual_bytes`, up to a share of the cache.
+    /// A replay has no commits for its flushes to delay, and saves that memory.
     pub(super) fn is_flush_due(&self, usual_bytes: usize) -> bool {
         let dirty = self.files.values().map(|file| file.dirty.blocks.len());
         let dirty_blocks: usize = dirty.sum();
         let dirty_bytes = dirty_blocks * BLOCK_BYTES;
         dirty_bytes >= usual_bytes
-            && (self.weight - self.frozen_weight >= usual_bytes as u64
+            && (!self.has_recorded
+                || self.weight - self.frozen_weight >= usual_bytes as u64
                 || dirty_bytes / MOST_FLUSH_GROWTH >= usual_bytes
                 || dirty_blocks as u64 >= self.disk.directory().cache.share_blocks())
     }
@@ -123,6 +128,7 @@ impl Image {
 
     /// Takes in the primary's own changes, and returns them as the log is to hold them.
     pub fn record(&mut self, changes: Vec<Change>) -> Result<Vec<FileChange>> {
+        self.has_recorded = true;
         let mut recorded = Vec::with_capacity(changes.len());
         for Change { name, overlay } in changes {
             let mut change = FileChange {
@@ -381,6 +387,8 @@ mod tests {
     use super::*;
     use crate::pages::{Cache, PageDirectory};
 
+    const USUAL_BYTES: usize = 10 * BLOCK_BYTES;
+
     fn cache(blocks: usize) -> Cache {
         Cache::new(blocks * BLOCK_BYTES)
     }
@@ -389,29 +397,33 @@ mod tests {
         PageDirectory::open(&scratch.join("pages"), cache.clone(), Arc::new(())).unwrap()
     }
 
+    fn append(image: &mut Image, index: u64, new_bytes: usize) -> Changes {
+        let block = Block::new(std::array::from_fn(|at| u8::from(at < new_bytes)));
+        let overlay = Some(Overlay {
+            created: index == 0,
+            kept_blocks: None,
+            blocks: [(index, block)].into(),
+            origins: BTreeMap::new(),
+            size: (index + 1) * BLOCK_BYTES as u64,
+        });
+        let name = names::MAIN.into();
+        let changes = Changes {
+            files: image.record(vec![Change { name, overlay }]).unwrap(),
+            commit: true,
+        };
+        image.advance(&Body::Changes(changes.clone()));
+        changes
+    }
+
     /// Writes `new_bytes` to one block after another, and counts the blocks of two flushes.
     fn flushed_blocks(cache: &Cache, new_bytes: usize) -> [u64; 2] {
-        const USUAL_BYTES: usize = 10 * BLOCK_BYTES;
         let scratch = tempfile::tempdir().unwrap();
         let mut image = Image::new(open(scratch.path(), cache));
-        let block = Block::new(std::array::from_fn(|at| u8::from(at < new_bytes)));
         let mut written = 0;
         [(); 2].map(|()| {
             let before = written;
             while !image.is_flush_due(USUAL_BYTES) {
-                let overlay = Some(Overlay {
-                    created: written == 0,
-                    kept_blocks: None,
-                    blocks: [(written, block.clone())].into(),
-                    origins: BTreeMap::new(),
-                    size: (written + 1) * BLOCK_BYTES as u64,
-                });
-                let name = names::MAIN.into();
-                let files = image.record(vec![Change { name, overlay }]).unwrap();
-                image.advance(&Body::Changes(Changes {
-                    files,
-                    commit: true,
-                }));
+                append(&mut image, written, new_bytes);
                 written += 1;
             }
             image.freeze();
@@ -426,6 +438,19 @@ mod tests {
         assert_eq!(flushed_blocks(&cache(1000), 8), [40; 2]);
         assert_eq!(flushed_blocks(&cache(128), 8), [32; 2]);
         assert_eq!(flushed_blocks(&cache(0), 8), [10; 2]);
+    }
+
+    #[test]
+    fn a_replay_flushes_at_the_usual_size() {
+        let [mut primary, mut standby] = [(); 2].map(|()| {
+            let scratch = tempfile::tempdir().unwrap();
+            (Image::new(open(scratch.path(), &cache(1000))), scratch)
+        });
+        for index in 0..10 {
+            assert!(!standby.0.is_flush_due(USUAL_BYTES));
+            standby.0.replay(&append(&mut primary.0, index, 8)).unwrap();
+        }
+        assert!(standby.0.is_flush_due(USUAL_BYTES) && !primary.0.is_flush_due(USUAL_BYTES));
     }
 
     #[test]
