@@ -56,8 +56,7 @@ impl Bench {
 
     pub fn report(&mut self, key: &str, figure: f64, measured: impl std::fmt::Display) {
         println!("{key:<28} {figure:>8.2}  {measured}");
-        self.figures
-            .insert(key.into(), ((figure * 1000.0).round() / 1000.0).into());
+        self.figures.insert(key.into(), figure.into());
     }
 
     /// Reports our rate over theirs.
