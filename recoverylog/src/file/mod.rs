@@ -102,7 +102,7 @@ impl Backend for FileLog {
         }
     }
 
-    /// The slot after the last sound one. A failure is left for the read to report, in its place.
+    /// The slot after the last one, if the log ends cleanly. Anything else is for the reader to judge.
     fn backlog_end(&self) -> Option<Slot> {
         // The lock's holder has no writer to chase.
         if self.appender.lock().is_some() {
@@ -110,8 +110,8 @@ impl Backend for FileLog {
         }
         let first = self.directory.segments().ok()?.pop()?;
         let mut last = self.directory.open(first, false).ok()?;
-        last.skip_frames().ok()?;
-        Some(last.next)
+        let is_clean_end = matches!(last.skip_frames().ok()?, segment::Found::Zeros);
+        (is_clean_end && last.next > first).then_some(last.next)
     }
 
     fn trim(&self, below: Slot) -> Result<()> {

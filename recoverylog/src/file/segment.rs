@@ -144,10 +144,14 @@ impl Segment {
         Ok(found)
     }
 
-    /// Moves past every sound frame.
-    pub fn skip_frames(&mut self) -> Result<()> {
-        while let Found::Frame(_) = self.read_frame()? {}
-        Ok(())
+    /// Moves past every sound frame, and says what comes after them.
+    pub fn skip_frames(&mut self) -> Result<Found> {
+        loop {
+            match self.read_frame()? {
+                Found::Frame(_) => {}
+                end => return Ok(end),
+            }
+        }
     }
 
     /// What lies here right now.

@@ -130,6 +130,23 @@ fn a_missing_or_shortened_segment_is_reported() {
 }
 
 #[test]
+fn only_a_clean_end_bounds_a_backlog() {
+    let (directory, segments) = written();
+    let log = open(directory.path());
+    assert_eq!(log.backlog_end(), Some(Slot(11)));
+
+    let sound = fs::read(&segments[2]).unwrap();
+    let mut flipped = sound.clone();
+    flipped[150] ^= 0x10;
+    fs::write(&segments[2], flipped).unwrap();
+    assert_eq!(log.backlog_end(), None);
+
+    fs::write(&segments[2], sound).unwrap();
+    Segment::create(&RealDisk, directory.path(), Slot(10), 400).unwrap();
+    assert_eq!(log.backlog_end(), None);
+}
+
+#[test]
 fn a_reader_keeps_up_with_a_writer_and_sees_no_damage() {
     let directory = tempfile::tempdir().unwrap();
     let (writer, reader) = (open(directory.path()), open(directory.path()));
