@@ -40,14 +40,18 @@ impl Cache {
         Arc::downgrade(&self.0)
     }
 
+    fn quarter_blocks(&self) -> u64 {
+        self.0.capacity() / 4
+    }
+
     /// Each member's part of a quarter of the cache.
     pub(super) fn share_blocks(&self) -> u64 {
-        self.0.capacity() / 4 / Arc::weak_count(&self.0).max(1) as u64
+        self.quarter_blocks() / Arc::weak_count(&self.0).max(1) as u64
     }
 
     /// One scan or one load may fill a quarter. A longer one would only push out what others want.
     pub(super) fn admits_run_of(&self, blocks: u64) -> bool {
-        blocks <= self.0.capacity() / 4
+        blocks <= self.quarter_blocks()
     }
 }
 
