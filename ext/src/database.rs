@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use pagewake_vfs::{Control, File, Lock, OpenRequest, Region, Result, ShmLock, VfsError, names};
+use pagewake_vfs::{
+    Block, Control, File, Lock, OpenRequest, Region, Result, ShmLock, VfsError, names,
+};
 
 use crate::diagnostics::reported;
 use crate::options::Options;
@@ -136,6 +138,10 @@ impl File for DatabaseFile {
             State::Undecided => Ok(0),
             _ => self.with(|file| file.read(buffer, offset)),
         }
+    }
+
+    fn block_of(&mut self, page: Range<u64>) -> Result<Option<Block>> {
+        self.with(|file| file.block_of(page))
     }
 
     fn size(&mut self) -> Result<u64> {

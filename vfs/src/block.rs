@@ -2,7 +2,7 @@
 //! and a change of page size need no handling of their own.
 
 use std::cell::RefCell;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use crate::Result;
@@ -10,33 +10,59 @@ use crate::Result;
 pub const BLOCK_BYTES: usize = 4096;
 pub static ZERO_BLOCK: [u8; BLOCK_BYTES] = [0; BLOCK_BYTES];
 
-pub type Block = Arc<[u8; BLOCK_BYTES]>;
+/// On a corrupt database SQLite may read a little past a page. Its own VFS allows this much.
+const SLACK_BYTES: usize = 256;
+
+/// Clones share the bytes, and an edit of a shared block makes a copy.
+#[derive(Clone)]
+pub struct Block(Arc<[u8; Block::MEMORY_BYTES]>);
+
+impl Block {
+    pub const MEMORY_BYTES: usize = BLOCK_BYTES + SLACK_BYTES;
+
+    pub fn zeros() -> Self {
+        Self(Arc::new([0; Self::MEMORY_BYTES]))
+    }
+
+    pub fn copy_of(bytes: &[u8; BLOCK_BYTES]) -> Self {
+        let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
+        let mut block = spare.ok().flatten().unwrap_or_else(Self::zeros);
+        *block.edit() = *bytes;
+        block
+    }
+
+    pub fn edit(&mut self) -> &mut [u8; BLOCK_BYTES] {
+        &mut Arc::make_mut(&mut self.0).as_chunks_mut().0[0]
+    }
+
+    /// Drops the block, or keeps its memory for [`Self::copy_of`].
+    pub fn recycle(self) {
+        let _ = SPARE.try_with(|spare| {
+            let mut spare = spare.borrow_mut();
+            if Arc::strong_count(&self.0) == 1 && spare.len() < MOST_SPARE_BLOCKS {
+                spare.push(self);
+            }
+        });
+    }
+
+    pub(crate) fn with_slack(&self) -> &[u8] {
+        &*self.0
+    }
+}
+
+impl Deref for Block {
+    type Target = [u8; BLOCK_BYTES];
+
+    fn deref(&self) -> &Self::Target {
+        &self.0.as_chunks().0[0]
+    }
+}
 
 const MOST_SPARE_BLOCKS: usize = 16;
 
 thread_local! {
     /// A commit replaces about as many blocks as it writes, and these are still in the CPU's cache.
     static SPARE: RefCell<Vec<Block>> = const { RefCell::new(Vec::new()) };
-}
-
-pub fn copy_block(bytes: &[u8; BLOCK_BYTES]) -> Block {
-    match SPARE.try_with(|spare| spare.borrow_mut().pop()) {
-        Ok(Some(mut block)) => {
-            Arc::make_mut(&mut block).copy_from_slice(bytes);
-            block
-        }
-        _ => Arc::new(*bytes),
-    }
-}
-
-/// Drops a block, or keeps its memory for [`copy_block`].
-pub fn recycle_block(block: Block) {
-    let _ = SPARE.try_with(|spare| {
-        let mut spare = spare.borrow_mut();
-        if Arc::strong_count(&block) == 1 && spare.len() < MOST_SPARE_BLOCKS {
-            spare.push(block);
-        }
-    });
 }
 
 /// Something that files can be read from.

@@ -17,7 +17,7 @@ mod primary;
 mod protocol;
 mod readonly;
 
-pub use block::{BLOCK_BYTES, Block, Blocks, ZERO_BLOCK, recycle_block};
+pub use block::{BLOCK_BYTES, Block, Blocks, ZERO_BLOCK};
 pub use error::{Cause, Result, VfsError, remember_error, take_last_error};
 pub use ffi::{Registration, SqliteApi};
 pub use primary::{

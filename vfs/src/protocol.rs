@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use crate::{Result, VfsError, names};
+use crate::{Block, Result, VfsError, names};
 
 pub struct OpenRequest<'a> {
     pub name: &'a str,
@@ -68,6 +68,12 @@ pub trait File: Send {
     fn unlock(&mut self, level: Lock);
     fn control(&mut self, control: Control<'_>) -> Result<()>;
     fn is_writable(&self) -> bool;
+
+    /// The block that has what [`Self::read`] would give for `page`, at the same offset within a
+    /// block. The page lies in one block, and is not the first. `None` leaves it to be read.
+    fn block_of(&mut self, _page: Range<u64>) -> Result<Option<Block>> {
+        Ok(None)
+    }
 
     fn write(&mut self, _bytes: &[u8], _offset: u64) -> Result<()> {
         Err(VfsError::ReadOnly)

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use pagewake_vfs::{
-    Control, File, FileSystem, Lock, OpenRequest, Region, Result, ShmLock, VfsError,
+    Block, Control, File, FileSystem, Lock, OpenRequest, Region, Result, ShmLock, VfsError,
 };
 
 use super::{Process, Site};
@@ -52,6 +52,7 @@ impl File for Watched<Box<dyn File>> {
     delegate::delegate! {
         to self.entered()? {
             fn read(&mut self, buffer: &mut [u8], offset: u64) -> Result<usize>;
+            fn block_of(&mut self, page: Range<u64>) -> Result<Option<Block>>;
             fn size(&mut self) -> Result<u64>;
             fn lock(&mut self, level: Lock) -> Result<()>;
             fn control(&mut self, control: Control<'_>) -> Result<()>;

@@ -84,6 +84,8 @@ impl Connector {
             self.registration()?.name(),
         )?;
         sqlite.busy_handler(Some(wait_for_lock))?;
+        // Nothing is mapped. Any size above zero has SQLite ask for pages in place.
+        sqlite.execute_batch("PRAGMA main.mmap_size = 1")?;
         Ok(Connection { sqlite, owner })
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use pagewake_vfs::{BLOCK_BYTES, Block};
+use pagewake_vfs::Block;
 
 /// A page cache. Clones share it, so many stores can live within one budget.
 #[derive(Clone)]
@@ -32,7 +32,7 @@ impl Cache {
     /// A cache that grows to hold `bytes` of pages.
     pub fn new(bytes: usize) -> Self {
         Self(Arc::new(quick_cache::sync::Cache::new(
-            (bytes / BLOCK_BYTES).max(1),
+            (bytes / Block::MEMORY_BYTES).max(1),
         )))
     }
 
@@ -57,6 +57,10 @@ impl Cache {
 
 impl fmt::Debug for Cache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Cache({} bytes)", self.0.capacity() * BLOCK_BYTES as u64)
+        write!(
+            f,
+            "Cache({} bytes)",
+            self.0.capacity() * Block::MEMORY_BYTES as u64
+        )
     }
 }

@@ -157,7 +157,7 @@ impl Disk {
 
     fn as_block(&self, bytes: &[u8]) -> Result<Block> {
         let wrong_size = |_| damage(&self.directory().path, "a block has the wrong size");
-        Arc::<[u8]>::from(bytes).try_into().map_err(wrong_size)
+        bytes.try_into().map(Block::copy_of).map_err(wrong_size)
     }
 
     fn stored(&self, file: u64) -> Option<&StoredFile> {
@@ -300,7 +300,7 @@ mod tests {
             files: vec![file],
             ..Cut::default()
         };
-        let block = |index| (index, Block::new([byte; BLOCK_BYTES]));
+        let block = |index| (index, Block::copy_of(&[byte; BLOCK_BYTES]));
         let layer = Layer {
             blocks: indexes.map(block).collect(),
             ..Layer::default()
@@ -338,7 +338,10 @@ mod tests {
 
     #[test]
     fn a_long_load_leaves_the_cache_to_others() {
-        let (scratch, cache) = (tempfile::tempdir().unwrap(), Cache::new(400 * BLOCK_BYTES));
+        let (scratch, cache) = (
+            tempfile::tempdir().unwrap(),
+            Cache::new(400 * Block::MEMORY_BYTES),
+        );
         let path = scratch.path().join("pages");
         let mut disk = PageDirectory::open(&path, cache.clone(), Arc::new(())).unwrap();
         for start in (0..400).step_by(50) {
@@ -358,7 +361,10 @@ mod tests {
 
     #[test]
     fn a_long_scan_leaves_the_cache_to_others_though_cuts_come_between() {
-        let (scratch, cache) = (tempfile::tempdir().unwrap(), Cache::new(400 * BLOCK_BYTES));
+        let (scratch, cache) = (
+            tempfile::tempdir().unwrap(),
+            Cache::new(400 * Block::MEMORY_BYTES),
+        );
         let path = scratch.path().join("pages");
         let mut disk = PageDirectory::open(&path, cache.clone(), Arc::new(())).unwrap();
         disk = write(&disk, 0..400, 400, 1);

@@ -166,7 +166,7 @@ impl Image {
                         loans,
                     });
                     let replaced = self.changing(&name).dirty.blocks.insert(index, block);
-                    replaced.into_iter().for_each(pagewake_vfs::recycle_block);
+                    replaced.into_iter().for_each(Block::recycle);
                 }
             }
             let size = &mut self.changing(&name).size;
@@ -202,8 +202,8 @@ impl Image {
                 }
                 let old = self.base(&change.name, patch.block, &patch.loans)?;
                 let old = old.as_deref().unwrap_or(&ZERO_BLOCK);
-                let mut new = Arc::new(*old);
-                delta::apply(old, &patch.edits, Arc::make_mut(&mut new))
+                let mut new = Block::copy_of(old);
+                delta::apply(old, &patch.edits, new.edit())
                     .filter(|()| crc32fast::hash(&new[..]) == patch.checksum)
                     .ok_or_else(misfit)?;
                 self.changing(&change.name)
@@ -390,7 +390,7 @@ mod tests {
     const USUAL_BYTES: usize = 10 * BLOCK_BYTES;
 
     fn cache(blocks: usize) -> Cache {
-        Cache::new(blocks * BLOCK_BYTES)
+        Cache::new(blocks * Block::MEMORY_BYTES)
     }
 
     fn open(scratch: &Path, cache: &Cache) -> Disk {
@@ -398,7 +398,7 @@ mod tests {
     }
 
     fn append(image: &mut Image, index: u64, new_bytes: usize) -> Changes {
-        let block = Block::new(std::array::from_fn(|at| u8::from(at < new_bytes)));
+        let block = Block::copy_of(&std::array::from_fn(|at| u8::from(at < new_bytes)));
         let overlay = Some(Overlay {
             created: index == 0,
             kept_blocks: None,

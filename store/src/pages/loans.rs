@@ -1,10 +1,8 @@
 //! Bytes that a patch takes from elsewhere in its database or in the WAL, so that a frame is logged
 //! as an edit of its page, and a checkpoint as a reference to the frame.
 
-use std::sync::Arc;
-
 use pagewake_proto::Loan;
-use pagewake_vfs::{BLOCK_BYTES, Block, Blocks, Origin, View, ZERO_BLOCK, names};
+use pagewake_vfs::{BLOCK_BYTES, Block, Blocks, Origin, View, names};
 
 use super::Image;
 use super::image::MAX_FILE_BYTES;
@@ -43,8 +41,8 @@ pub fn lay_over(
 ) -> Result<Block> {
     let is_covered = loans.iter().any(|loan| loan.length as usize == BLOCK_BYTES);
     let old = if is_covered { None } else { old()? };
-    let mut block = old.unwrap_or_else(|| Arc::new(ZERO_BLOCK));
-    let bytes = Arc::make_mut(&mut block);
+    let mut block = old.unwrap_or_else(Block::zeros);
+    let bytes = block.edit();
     for loan in loans {
         let part = &mut bytes[loan.start as usize..][..loan.length as usize];
         image.read_at(&lender(name, loan), part, loan.offset)?;
@@ -62,7 +60,10 @@ fn lender(borrower: &str, loan: &Loan) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use pagewake_proto::{Action, Changes, FileChange, Patch};
+    use pagewake_vfs::ZERO_BLOCK;
 
     use super::*;
     use crate::ErrorKind;

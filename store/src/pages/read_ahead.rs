@@ -100,7 +100,7 @@ mod tests {
 
     /// Reads `wanted` from files whose blocks name their place, and counts the trips to the disk.
     fn trips(wanted: impl Iterator<Item = (u64, u64)>) -> usize {
-        let stored = |file: u64, index: u64| Block::new([(file * 100 + index) as u8; 4096]);
+        let stored = |file: u64, index: u64| Block::copy_of(&[(file * 100 + index) as u8; 4096]);
         let (mut reader, mut trips) = (ReadAhead::default(), 0);
         for (file, index) in wanted {
             let step = reader.advise(file, index).step;
@@ -112,7 +112,7 @@ mod tests {
                     reader.supply(file, index, run.map(|at| (at, stored(file, at))).collect())
                 }
             };
-            assert!(found == Some(stored(file, index)));
+            assert!(found.as_deref() == Some(&*stored(file, index)));
         }
         trips
     }

@@ -7,6 +7,7 @@ mod commits;
 mod consumer;
 mod damage;
 mod differential;
+mod in_place;
 mod snapshots;
 mod still_sqlite;
 mod support;

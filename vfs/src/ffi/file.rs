@@ -7,6 +7,7 @@ use std::{ptr, slice};
 
 use libsqlite3_sys::{self as sqlite, SQLITE_OK, sqlite3_file, sqlite3_io_methods};
 
+use super::in_place::InPlace;
 use super::{Registration, SqliteApi, c_string, guard, text};
 use crate::{Control, File, Lock, Result, ShmLock};
 
@@ -14,6 +15,7 @@ use crate::{Control, File, Lock, Result, ShmLock};
 pub(super) struct OpenFile {
     base: sqlite3_file,
     file: Box<dyn File>,
+    in_place: InPlace,
     registration: Arc<Registration>,
 }
 
@@ -21,12 +23,13 @@ pub(super) fn wrap(file: Box<dyn File>, registration: Arc<Registration>) -> Open
     OpenFile {
         base: sqlite3_file { pMethods: &METHODS },
         file,
+        in_place: InPlace::default(),
         registration,
     }
 }
 
 static METHODS: sqlite3_io_methods = sqlite3_io_methods {
-    iVersion: 2,
+    iVersion: 3,
     xClose: Some(close),
     xRead: Some(read),
     xWrite: Some(write),
@@ -43,8 +46,8 @@ static METHODS: sqlite3_io_methods = sqlite3_io_methods {
     xShmLock: Some(shm_lock),
     xShmBarrier: Some(shm_barrier),
     xShmUnmap: Some(shm_unmap),
-    xFetch: None,
-    xUnfetch: None,
+    xFetch: Some(fetch),
+    xUnfetch: Some(unfetch),
 };
 
 /// # Safety
@@ -92,6 +95,33 @@ unsafe extern "C" fn read(
             })
         })
     }
+}
+
+unsafe extern "C" fn fetch(
+    slot: *mut sqlite3_file,
+    offset: i64,
+    length: c_int,
+    out: *mut *mut c_void,
+) -> c_int {
+    // SAFETY: promises 1 and 3.
+    let (open, out) = unsafe { (&mut *slot.cast::<OpenFile>(), &mut *out) };
+    *out = ptr::null_mut();
+    guard(&open.registration.api, sqlite::SQLITE_IOERR_READ, || {
+        let page = offset as u64..offset as u64 + length as u64;
+        // Promise 5 is what lets SQLite have the address of a shared block.
+        if let Some(address) = open.in_place.hold(page, |page| open.file.block_of(page))? {
+            *out = address.cast_mut().cast();
+        }
+        Ok(SQLITE_OK)
+    })
+}
+
+/// A null page asks to forget a mapping, and there is none.
+unsafe extern "C" fn unfetch(slot: *mut sqlite3_file, _: i64, page: *mut c_void) -> c_int {
+    // SAFETY: promise 1.
+    let open = unsafe { &mut *slot.cast::<OpenFile>() };
+    open.in_place.release(page.cast());
+    SQLITE_OK
 }
 
 unsafe extern "C" fn write(

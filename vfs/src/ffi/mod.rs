@@ -8,10 +8,12 @@
 //! 3. Names are NUL-terminated, and buffers and out-parameters are valid for their stated sizes,
 //!    for the length of the call.
 //! 4. A file control's argument has the type that its documentation gives.
+//! 5. A page from `xFetch` is only read, and not after its `xUnfetch` or the file's `xClose`.
 //!
 //! No panic crosses into C: [`guard`] turns it into an error code.
 
 mod file;
+mod in_place;
 mod vfs;
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};

@@ -11,7 +11,7 @@ use super::frames::Frames;
 use super::locks::{Held, Locks, WAL_WRITE_SLOT};
 use super::overlay::{Below, Overlay};
 use super::{Step, Stream};
-use crate::block::Blocks;
+use crate::block::{BLOCK_BYTES, Block, Blocks};
 use crate::{Control, File, Lock, Region, Result, ShmLock, VfsError, names};
 
 pub struct Database {
@@ -130,7 +130,7 @@ impl DatabaseFile {
 struct Shared<'a>(&'a Stream);
 
 impl Blocks for Shared<'_> {
-    fn block(&self, name: &str, index: u64) -> Result<Option<crate::Block>> {
+    fn block(&self, name: &str, index: u64) -> Result<Option<Block>> {
         let drafted = self.0.draft.lock().shared_block(name, index);
         drafted.map_or_else(|| self.0.volume.block(name, index), Ok)
     }
@@ -139,6 +139,13 @@ impl Blocks for Shared<'_> {
 impl File for DatabaseFile {
     fn read(&mut self, buffer: &mut [u8], offset: u64) -> Result<usize> {
         self.stream.read(&self.database.name, buffer, offset)
+    }
+
+    fn block_of(&mut self, page: Range<u64>) -> Result<Option<Block>> {
+        match page.end <= self.size()? {
+            true => (self.stream).block(&self.database.name, page.start / BLOCK_BYTES as u64),
+            false => Ok(None),
+        }
     }
 
     fn size(&mut self) -> Result<u64> {

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::frames::{Copied, Source};
 use crate::Result;
-use crate::block::{BLOCK_BYTES, Block, ZERO_BLOCK, copy_block, pieces};
+use crate::block::{BLOCK_BYTES, Block, ZERO_BLOCK, pieces};
 
 #[derive(Clone)]
 pub struct Overlay {
@@ -70,7 +69,7 @@ impl Overlay {
         for piece in pieces(offset, bytes.len()) {
             let part = &bytes[piece.in_buffer];
             if let Ok(whole) = <&[u8; BLOCK_BYTES]>::try_from(part) {
-                self.blocks.insert(piece.index, copy_block(whole));
+                self.blocks.insert(piece.index, Block::copy_of(whole));
             } else {
                 self.edit(piece.index, below)?[piece.in_block].copy_from_slice(part);
             }
@@ -145,8 +144,8 @@ impl Overlay {
             None
         };
         let block = self.blocks.entry(index);
-        Ok(Arc::make_mut(block.or_insert_with(|| {
-            old.unwrap_or_else(|| Arc::new(ZERO_BLOCK))
-        })))
+        Ok(block
+            .or_insert_with(|| old.unwrap_or_else(Block::zeros))
+            .edit())
     }
 }

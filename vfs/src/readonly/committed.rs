@@ -4,10 +4,11 @@
 //! reads those files by SQLite's rules (<https://sqlite.org/fileformat2.html>), and takes from them
 //! the pages that recovery would.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::View;
-use crate::block::available;
+use crate::block::{BLOCK_BYTES, Block, available};
 use crate::{Result, names};
 
 pub(crate) const JOURNAL_MAGIC: [u8; 8] = [0xd9, 0xd5, 0x05, 0xf9, 0x20, 0xa1, 0x63, 0xd7];
@@ -74,6 +75,17 @@ impl Committed {
         self.index.clone()
     }
 
+    /// As [`File::block_of`](crate::File::block_of). A journal's or a WAL's pages are not aligned.
+    pub(super) fn block_of(&self, page: Range<u64>) -> Result<Option<Block>> {
+        let is_elsewhere = |index: &PageIndex| {
+            index.page_bytes != page.end - page.start || index.find(page.start).is_some()
+        };
+        match page.end > self.size || self.index.as_ref().is_some_and(is_elsewhere) {
+            true => Ok(None),
+            false => self.view.block(&self.name, page.start / BLOCK_BYTES as u64),
+        }
+    }
+
     /// Returns how many bytes lay inside the database.
     pub fn read(&self, buffer: &mut [u8], mut offset: u64) -> Result<usize> {
         let count = available(self.size, offset, buffer.len());
@@ -85,7 +97,7 @@ impl Committed {
             let in_page = offset % index.page_bytes;
             let (piece, later) =
                 rest.split_at_mut(available(index.page_bytes, in_page, rest.len()));
-            match index.offsets.get(&((offset / index.page_bytes + 1) as u32)) {
+            match index.find(offset) {
                 Some(start) => self.view.read_at(&index.file, piece, start + in_page)?,
                 None => self.view.read_at(&self.name, piece, offset)?,
             }
@@ -97,6 +109,11 @@ impl Committed {
 }
 
 impl PageIndex {
+    /// Where in `file` the page starts that has this offset of the database.
+    fn find(&self, offset: u64) -> Option<&u64> {
+        self.offsets.get(&((offset / self.page_bytes + 1) as u32))
+    }
+
     fn resume(earlier: Option<&Self>, fresh: Self) -> Self {
         let is_same =
             |earlier: &&Self| earlier.generation == fresh.generation && earlier.file == fresh.file;

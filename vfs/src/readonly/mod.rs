@@ -3,6 +3,7 @@
 mod committed;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -10,7 +11,7 @@ use parking_lot::Mutex;
 pub use self::committed::Committed;
 pub(crate) use self::committed::JOURNAL_MAGIC;
 use self::committed::PageIndex;
-use crate::{Blocks, Control, File, FileSystem, Lock, OpenRequest, Result, VfsError, names};
+use crate::{Block, Blocks, Control, File, FileSystem, Lock, OpenRequest, Result, VfsError, names};
 
 #[derive(Clone, Copy, Debug)]
 pub struct FileStat {
@@ -132,6 +133,10 @@ impl File for ReadOnlyFile {
             }
         }
         Ok(count)
+    }
+
+    fn block_of(&mut self, page: Range<u64>) -> Result<Option<Block>> {
+        self.with_committed(|committed| committed.block_of(page))
     }
 
     fn size(&mut self) -> Result<u64> {

@@ -96,3 +96,28 @@ fn a_failed_open_says_why_and_a_reader_is_let_in() {
     finish(reader);
     finish(writer);
 }
+
+#[test]
+fn a_mapping_size_has_writers_and_readers_read_in_place() {
+    let sandbox = Sandbox::new();
+    let mut writer = shell(&sandbox, OPEN);
+    converse(
+        &mut writer,
+        "CREATE TABLE t AS SELECT zeroblob(3000) AS b FROM generate_series(1, 200)",
+    );
+    finish(writer);
+    for open in [OPEN, ".open --readonly file:s/main.db?vfs=pagewake"] {
+        let misses_with = |bytes: u8| {
+            let mut reader = shell(&sandbox, open);
+            let scan =
+                format!("PRAGMA mmap_size = {bytes};\n.stats on\nSELECT sum(length(b)) FROM t");
+            let printed = converse(&mut reader, &scan);
+            finish(reader);
+            assert!(printed.starts_with("600000\n"), "{printed}");
+            let misses = (printed.lines()).find_map(|line| line.strip_prefix("Page cache misses:"));
+            misses.unwrap().trim().parse::<u32>().unwrap()
+        };
+        // A page for each row, and the root.
+        assert_eq!(misses_with(0) - misses_with(1), 201, "{open}");
+    }
+}
