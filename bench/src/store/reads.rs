@@ -8,11 +8,12 @@ use crate::harness::{Bench, scratch, seconds};
 
 const READS: u64 = 300_000;
 
-/// Both hold the same rows. The last connection is plain SQLite's with a cache as large as ours.
+/// Both hold the same rows. Plain SQLite is also read with a cache as large as ours, and mapped.
 struct Loaded {
     ours: pagewake::Connection,
     sqlite: rusqlite::Connection,
     sqlite_large_cache: rusqlite::Connection,
+    sqlite_mapped: rusqlite::Connection,
     _directory: tempfile::TempDir,
 }
 
@@ -29,16 +30,19 @@ fn load(count: u64) -> Result<Loaded> {
     sqlite.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
     let sqlite_large_cache = plain(directory.path())?;
     sqlite_large_cache.execute_batch(LARGE_SQLITE_CACHE)?;
+    let sqlite_mapped = plain(directory.path())?;
+    sqlite_mapped.pragma_update(None, "mmap_size", i64::MAX)?;
     Ok(Loaded {
         ours: builder.open()?.connect()?,
         sqlite,
         sqlite_large_cache,
+        sqlite_mapped,
         _directory: directory,
     })
 }
 
 impl Loaded {
-    /// Measures all three, after one round that warms their caches.
+    /// Measures all four, after one round that warms their caches.
     fn compare(
         &self,
         bench: &mut Bench,
@@ -52,10 +56,11 @@ impl Loaded {
                 rate(&self.ours, seed)?,
                 rate(&self.sqlite, seed)?,
                 rate(&self.sqlite_large_cache, seed)?,
+                rate(&self.sqlite_mapped, seed)?,
             ])
         };
         round()?;
-        let [ours, sqlite, large_cache] = bench.medians(round)?;
+        let [ours, sqlite, large_cache, mapped] = bench.medians(round)?;
         bench.compare(key, ours, "SQLite", sqlite);
         bench.compare(
             &format!("{key}_same_cache"),
@@ -63,6 +68,7 @@ impl Loaded {
             "SQLite with a 192 MiB cache",
             large_cache,
         );
+        bench.compare(&format!("{key}_mapped"), ours, "SQLite with mmap", mapped);
         Ok(())
     }
 }
