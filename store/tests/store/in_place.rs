@@ -48,7 +48,7 @@ impl File for Counted<Box<dyn File>> {
 }
 
 #[test]
-fn a_scan_copies_no_page_unless_that_is_switched_off() {
+fn a_scan_copies_no_page_unless_that_is_switched_off_or_sqlite_has_a_large_cache() {
     let place = Place::new();
     let store = place.open();
     store.connect().unwrap().execute_batch(&fill(2000)).unwrap();
@@ -62,16 +62,30 @@ fn a_scan_copies_no_page_unless_that_is_switched_off() {
     let copies_after = |pragma: &str| {
         let db = store.connect().unwrap();
         db.execute_batch(pragma).unwrap();
-        let pages = number(&db, "PRAGMA page_count") as u64;
+        number(&db, "SELECT count(*) FROM sqlite_schema");
         copies.store(0, Ordering::Relaxed);
         assert_eq!(number(&db, SUM), 500 * 2000);
-        (copies.load(Ordering::Relaxed), pages)
+        copies.load(Ordering::Relaxed) as i64
     };
+    let db = store.connect().unwrap();
+    assert_eq!(number(&db, "PRAGMA mmap_size"), 1);
 
     // The one read is of the header's count of changes.
-    assert_eq!(copies_after("").0, 1);
-    let (copied, pages) = copies_after("PRAGMA mmap_size = 0");
-    assert_eq!(copied, pages);
+    for pragma in ["", "PRAGMA cache_size = 9000; PRAGMA cache_size = -2000"] {
+        assert_eq!(copies_after(pragma), 1, "{pragma}");
+    }
+    for pragma in [
+        "PRAGMA mmap_size = 0",
+        "PRAGMA cache_size = -64000",
+        "PRAGMA main.CACHE_SIZE('9000')",
+        "PRAGMA cache_size = 0x4000",
+    ] {
+        assert_eq!(
+            copies_after(pragma),
+            number(&db, "PRAGMA page_count"),
+            "{pragma}"
+        );
+    }
 }
 
 /// Gives what one scan sees, as `changes` are made under it one after the other. `@row` is
@@ -114,17 +128,19 @@ fn a_scan_sees_its_own_connections_writes_as_in_plain_sqlite() {
     let expected = scan_among(&twin.0, &changes);
 
     for mode in ["DELETE", "MEMORY", "WAL"] {
-        for (page_bytes, cached_pages) in [(512, 2), (4096, 2), (4096, 2000), (8192, 2)] {
+        for (page_bytes, cached_pages) in [(512, 2), (4096, 2), (4096, 500), (8192, 2)] {
             let place = Place::new();
-            // With no cache, nothing but the scan keeps its page alive.
-            let store = place.small().cache(Cache::new(0)).open().unwrap();
             let settings = format!(
                 "PRAGMA page_size = {page_bytes}; PRAGMA auto_vacuum = FULL;
                  PRAGMA journal_mode = {mode}; PRAGMA cache_size = {cached_pages};"
             );
+            let store = place.open();
             let loader = store.connect().unwrap();
             loader.execute_batch(&(settings.clone() + &tables)).unwrap();
             drop(loader);
+            store.close().unwrap();
+            // With no cache, nothing but the scan keeps its page alive.
+            let store = place.small().cache(Cache::new(0)).open().unwrap();
             let db = store.connect().unwrap();
             db.execute_batch(&settings).unwrap();
 

@@ -207,8 +207,9 @@ unsafe extern "C" fn file_control(
 ) -> c_int {
     // SAFETY: promises 1 and 4.
     unsafe {
-        let api = ptr::from_ref(&Arc::as_ref(&(*slot.cast::<OpenFile>()).registration).api);
-        with_file(slot, sqlite::SQLITE_IOERR_FSYNC, |file| {
+        let open = &mut *slot.cast::<OpenFile>();
+        let (api, file, in_place) = (&open.registration.api, &mut *open.file, &mut open.in_place);
+        guard(api, sqlite::SQLITE_IOERR_FSYNC, || {
             let control = match operation {
                 sqlite::SQLITE_FCNTL_PDB => {
                     Control::Connection(argument.cast::<*const c_void>().read().addr())
@@ -221,7 +222,14 @@ unsafe extern "C" fn file_control(
                     Some(super_journal) => Control::Prepared(super_journal),
                     None => return Ok(SQLITE_OK),
                 },
-                sqlite::SQLITE_FCNTL_PRAGMA => return Ok(pragma(&*api, file, argument.cast())),
+                sqlite::SQLITE_FCNTL_PRAGMA => {
+                    return Ok(pragma(api, file, in_place, argument.cast()));
+                }
+                sqlite::SQLITE_FCNTL_MMAP_SIZE => {
+                    let size = &mut *argument.cast::<i64>();
+                    *size = in_place.exchange_mmap_size(*size);
+                    return Ok(SQLITE_OK);
+                }
                 _ => return Ok(sqlite::SQLITE_NOTFOUND),
             };
             done(file.control(control))
@@ -231,12 +239,18 @@ unsafe extern "C" fn file_control(
 
 /// # Safety
 /// `words` is the argument of `SQLITE_FCNTL_PRAGMA`: the answer, the name and the argument.
-unsafe fn pragma(api: &SqliteApi, file: &mut dyn File, words: *mut *mut c_char) -> c_int {
+unsafe fn pragma(
+    api: &SqliteApi,
+    file: &mut dyn File,
+    in_place: &mut InPlace,
+    words: *mut *mut c_char,
+) -> c_int {
     // SAFETY: the caller's promise. SQLite frees the answer, so its own allocator makes it.
     unsafe {
         let (Ok(Some(name)), Ok(argument)) = (text(*words.add(1)), text(*words.add(2))) else {
             return sqlite::SQLITE_NOTFOUND;
         };
+        in_place.note_pragma(name, argument);
         let (code, answer) = match file.pragma(name, argument) {
             None => return sqlite::SQLITE_NOTFOUND,
             Some(Ok(value)) => (SQLITE_OK, value),

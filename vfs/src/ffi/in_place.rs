@@ -3,7 +3,7 @@
 //! A block never changes while it is shared, and SQLite lets go of such a page before it writes
 //! it. Declining is always right too: SQLite then turns to its own cache and to `xRead`.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use prefetch_index::prefetch_index;
 
@@ -11,12 +11,18 @@ use crate::{BLOCK_BYTES, Block, Result};
 
 /// About as many pages as SQLite's default cache holds.
 const REMEMBERED_PAGES: usize = 512;
+/// The values of `cache_size` up to that default: KiB if negative, and otherwise pages.
+const SMALL_CACHE_SIZES: RangeInclusive<i64> = -2000..=REMEMBERED_PAGES as i64;
 /// A cursor holds one page for each level of its tree, and the hot ones are not among these.
 const MOST_HELD: usize = 64;
 const CPU_LINE_BYTES: usize = 64;
 
 #[derive(Default)]
 pub(super) struct InPlace {
+    /// Nothing is mapped, so it only matters whether this is zero.
+    mmap_size: i64,
+    /// A reader takes a page in place without a look at its own cache, which would then be wasted.
+    has_large_cache: bool,
     held: Vec<Block>,
     /// Empty until the first page is asked for.
     recent: Vec<Recent>,
@@ -30,6 +36,25 @@ struct Recent {
 }
 
 impl InPlace {
+    /// Returns the size before. A negative one only asks.
+    pub fn exchange_mmap_size(&mut self, size: i64) -> i64 {
+        match size {
+            ..0 => self.mmap_size,
+            _ => std::mem::replace(&mut self.mmap_size, size),
+        }
+    }
+
+    pub fn note_pragma(&mut self, name: &str, argument: Option<&str>) {
+        if let Some(size) = argument
+            && name.eq_ignore_ascii_case("cache_size")
+        {
+            let is_small = size
+                .parse()
+                .is_ok_and(|size| SMALL_CACHE_SIZES.contains(&size));
+            self.has_large_cache = !is_small;
+        }
+    }
+
     /// The page's address, good until [`Self::release`].
     pub fn hold(
         &mut self,
@@ -38,7 +63,8 @@ impl InPlace {
     ) -> Result<Option<*const u8>> {
         let (start, length) = (page.start % BLOCK_BYTES as u64, page.end - page.start);
         let is_in_one_block = length > 0 && start + length <= BLOCK_BYTES as u64;
-        if !is_in_one_block
+        let is_wanted = self.mmap_size > 0 && !self.has_large_cache;
+        if !(is_wanted && is_in_one_block)
             || self.held.len() == MOST_HELD
             || self.came_recently((page.start / length) as u32)
         {
@@ -79,6 +105,13 @@ impl InPlace {
 mod tests {
     use super::*;
 
+    fn switched_on() -> InPlace {
+        InPlace {
+            mmap_size: 1,
+            ..InPlace::default()
+        }
+    }
+
     fn hold(pages: &mut InPlace, index: u64, bytes: u64, block: &Block) -> Option<*const u8> {
         let page = index * bytes..(index + 1) * bytes;
         pages.hold(page, |_| Ok(Some(block.clone()))).unwrap()
@@ -86,7 +119,7 @@ mod tests {
 
     #[test]
     fn a_page_is_given_only_if_one_block_has_all_of_it() {
-        let (mut pages, block) = (InPlace::default(), Block::zeros());
+        let (mut pages, block) = (switched_on(), Block::zeros());
         assert_eq!(hold(&mut pages, 1, 4096, &block), Some(block.as_ptr()));
         let fourth = block[3 * 512..].as_ptr();
         assert_eq!(hold(&mut pages, 8 + 3, 512, &block), Some(fourth));
@@ -97,7 +130,7 @@ mod tests {
 
     #[test]
     fn a_block_is_held_until_each_of_its_pages_is_released() {
-        let (mut pages, mut block) = (InPlace::default(), Block::zeros());
+        let (mut pages, mut block) = (switched_on(), Block::zeros());
         let [first, last] = [8, 15].map(|index| hold(&mut pages, index, 512, &block).unwrap());
         pages.release(last);
         pages.release(std::ptr::null());
@@ -108,8 +141,19 @@ mod tests {
     }
 
     #[test]
+    fn a_size_of_zero_takes_effect_though_a_page_is_held() {
+        let (mut pages, block) = (switched_on(), Block::zeros());
+        hold(&mut pages, 1, 4096, &block).unwrap();
+        assert_eq!(
+            [-1, 0, -1].map(|size| pages.exchange_mmap_size(size)),
+            [1, 1, 0]
+        );
+        assert_eq!(hold(&mut pages, 2, 4096, &block), None);
+    }
+
+    #[test]
     fn only_so_many_are_held() {
-        let (mut pages, block) = (InPlace::default(), Block::zeros());
+        let (mut pages, block) = (switched_on(), Block::zeros());
         let given = (1..200).filter_map(|index| hold(&mut pages, index, 4096, &block));
         assert_eq!(given.count(), MOST_HELD);
         pages.release(block.as_ptr());
@@ -118,7 +162,7 @@ mod tests {
 
     #[test]
     fn a_hot_page_is_left_to_sqlite_though_others_pass_through_its_place() {
-        let (mut pages, block) = (InPlace::default(), Block::zeros());
+        let (mut pages, block) = (switched_on(), Block::zeros());
         let mut is_given = |index| hold(&mut pages, index, 4096, &block).is_some();
         assert!(is_given(1));
         for turn in 1..10 {

@@ -113,7 +113,10 @@ fn a_mapping_size_has_writers_and_readers_read_in_place() {
                 format!("PRAGMA mmap_size = {bytes};\n.stats on\nSELECT sum(length(b)) FROM t");
             let printed = converse(&mut reader, &scan);
             finish(reader);
-            assert!(printed.starts_with("600000\n"), "{printed}");
+            assert!(
+                printed.starts_with(&format!("{bytes}\n600000\n")),
+                "{printed}"
+            );
             let misses = (printed.lines()).find_map(|line| line.strip_prefix("Page cache misses:"));
             misses.unwrap().trim().parse::<u32>().unwrap()
         };
