@@ -4,9 +4,8 @@ use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use chrono::DateTime;
 use clap::Args;
-use pagewake::{Builder, Position, RestorePoint};
+use pagewake::{Builder, RestorePoint};
 
 use crate::open::{Reading, Writing};
 
@@ -63,18 +62,10 @@ pub struct Restore {
     #[command(flatten)]
     target: NewStore,
     /// A position, as `log` lists them, or an RFC 3339 time
-    #[arg(long, value_name = "POSITION|TIME", value_parser = parse_point)]
+    #[arg(long, value_name = "POSITION|TIME")]
     at: RestorePoint,
     #[command(flatten)]
     reading: Reading,
-}
-
-fn parse_point(text: &str) -> Result<RestorePoint, &'static str> {
-    let text = text.trim();
-    let position = text.parse().map(|number| Position::new(number).into());
-    position
-        .or_else(|_| DateTime::parse_from_rfc3339(text).map(|time| RestorePoint::Time(time.into())))
-        .map_err(|_| "give a position such as 1042, or a time with its zone such as 2026-03-01T12:00:00Z")
 }
 
 impl Restore {

@@ -11,7 +11,7 @@
 include!(concat!(env!("OUT_DIR"), "/pagewake.rs"));
 
 /// The version of everything stored. A reader refuses a higher one.
-pub const FORMAT_VERSION: u8 = 1;
+pub const FORMAT_VERSION: u8 = 2;
 
 impl From<&Manifest> for SnapshotRef {
     fn from(manifest: &Manifest) -> Self {

@@ -9,6 +9,7 @@ use object_store::ObjectStore;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 
+use crate::cipher::Cipher;
 use crate::error::{LogError, Result};
 use crate::ids::Slot;
 
@@ -89,6 +90,11 @@ pub trait Backend: Send + Sync {
     /// The lease's length if the primary sets none. An idle primary makes eight requests per lease.
     fn default_lease(&self) -> Duration {
         Duration::from_secs(2)
+    }
+
+    /// What this log is encrypted with, and its snapshots must be too.
+    fn cipher(&self) -> Option<Arc<Cipher>> {
+        None
     }
 
     /// Where this log's snapshots go by default.

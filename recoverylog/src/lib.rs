@@ -21,6 +21,7 @@
 mod backend;
 mod buffers;
 mod chain;
+mod cipher;
 pub mod conformance;
 mod environment;
 mod error;
@@ -42,6 +43,7 @@ mod s3;
 
 pub use backend::{Appended, Backend, Backlog, LeaseCell, SnapshotPlace};
 pub use chain::{Bookmark, Chain};
+pub use cipher::Cipher;
 pub use environment::{Environment, Machine, Task};
 pub use error::{
     LogError, Reason, Result, Violation, catch_panic, causes, check_format, is_out_of_space,

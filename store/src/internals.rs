@@ -14,14 +14,12 @@ pub use crate::api::status::as_json as status_json;
 use crate::api::store::Store;
 use crate::config::Config;
 pub use crate::config::Tuning;
-use crate::context::StoreContext;
 use crate::error::Result;
 pub use crate::pages::delta;
 use crate::primary::freeing;
 pub use crate::snapshot::manifest::decode as decode_manifest;
 #[cfg(feature = "connection")]
 pub use crate::tools::contents::Contents;
-use crate::tools::restore::{RestorePoint, follower_at};
 
 pub fn tune(mut builder: Builder, tuning: Tuning) -> Builder {
     builder.0.tuning = tuning;
@@ -79,12 +77,6 @@ pub fn catch_up(standby: &Standby) -> Result<()> {
 /// Does what a primary does when its log is full.
 pub fn free_log_space(store: &Store) -> Result<bool> {
     freeing::free_log_space(&store.open.primary.context)
-}
-
-/// A reader that stays at a past moment.
-pub fn open_at(builder: Builder, at: RestorePoint) -> Result<Standby> {
-    let context = Arc::new(StoreContext::find_existing(builder.0)?);
-    follower_at(&context, at).map(Standby::over)
 }
 
 /// Makes the file log `to`, as a crash right after position `last` would have left `from`.

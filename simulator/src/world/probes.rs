@@ -46,7 +46,7 @@ impl World {
         let Some(&position) = inside.get(choice as usize % inside.len().max(1)) else {
             return Ok(());
         };
-        let past = internals::open_at(self.reader_builder(), position.into())?;
+        let past = self.reader_builder().open_at(position)?;
         let state = Follower::new(past, self.cluster.process(), Default::default()).state()?;
         self.tally.count("earlier commits restored");
         self.model.check_at(position, &state)

@@ -14,7 +14,7 @@ use crate::context::StoreContext;
 use crate::error::Result;
 use crate::primary::takeover;
 use crate::tools::entries::{Entries, entries};
-use crate::tools::restore::{RestorePoint, restore};
+use crate::tools::restore::{RestorePoint, follower_at, restore};
 use crate::tools::salvage::{Salvaged, salvage};
 
 /// Names a store and says how to open it. [`Store::builder`] makes one.
@@ -132,6 +132,13 @@ impl Builder {
     /// machine or another. It starts from the newest snapshot, in a scratch directory.
     pub fn open_read_only(self) -> Result<Standby> {
         Standby::start(StoreContext::find_existing(self.0)?)
+    }
+
+    /// Reads the store as it was `at` a position or time, without copying it. The reader stays
+    /// there. It works beside a live primary.
+    pub fn open_at(self, at: impl Into<RestorePoint>) -> Result<Standby> {
+        let context = Arc::new(StoreContext::find_existing(self.0)?);
+        follower_at(&context, at.into()).map(Standby::over)
     }
 
     /// Lists the log's records. It works beside a live primary.

@@ -1,8 +1,10 @@
 //! A new store from a moment in an old one's history.
 
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use chrono::DateTime;
 use pagewake_recoverylog::{Chain, Position};
 
 use super::new_store::NewStore;
@@ -23,6 +25,22 @@ pub enum RestorePoint {
     /// With every commit made by this time. If a writer's clock was wrong, a time may fit several
     /// positions. It is then refused, with the candidates.
     Time(SystemTime),
+}
+
+/// Reads a position, or an RFC 3339 time.
+impl FromStr for RestorePoint {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim();
+        let position = text.parse().map(|number| Position::new(number).into());
+        let time = |_| DateTime::parse_from_rfc3339(text).map(|time| Self::Time(time.into()));
+        position.or_else(time).map_err(|_| {
+            Error::config(
+                "give a position such as 1042, or a time with its zone such as 2026-03-01T12:00:00Z",
+            )
+        })
+    }
 }
 
 pub fn restore(config: Config, mut new: Config, at: RestorePoint) -> Result<Position> {
