@@ -89,7 +89,8 @@ fn fail_in_every_way(site: &Followed) {
     let mut random = fastrand::Rng::with_seed(50);
     for kill in 0..KILLS {
         let mut follower = site.start_in("s", &[]);
-        if kill % 3 != 0 {
+        // A follower that cannot reach its source as it starts exits, so a restart waits for that.
+        if kill % 3 != 0 || kill % 25 == 20 {
             follower.await_message("following from");
         }
         std::thread::sleep(Duration::from_millis(random.u64(..300)));
