@@ -15,6 +15,7 @@ mod exit;
 mod ffi;
 mod health;
 mod jobs;
+mod keys;
 mod log;
 mod maintain;
 mod metrics;
@@ -87,6 +88,10 @@ enum Command {
     Verify(maintain::Verify),
     /// Delete one database of a store and free its space
     Remove(maintain::Remove),
+    /// Print a new key for an encrypted store
+    Keygen(keys::Keygen),
+    /// Change the key of an encrypted store, without rewriting its data
+    Rekey(keys::Rekey),
     /// Crash a SQL script at each position of its log, and check every recovery
     Crashtest(crashtest::Crashtest),
     /// Print a completion script for a shell
@@ -123,6 +128,8 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Salvage(command) => command.run(),
         Command::Verify(command) => command.run(),
         Command::Remove(command) => command.run(),
+        Command::Keygen(command) => command.run(),
+        Command::Rekey(command) => command.run(),
         Command::Crashtest(command) => command.run(),
         Command::Completions(command) => command.run(Cli::command()),
     }

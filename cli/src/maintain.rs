@@ -42,12 +42,23 @@ struct NewStore {
     /// Keep the new store's snapshots here instead of beside its log
     #[arg(long, value_name = "URL")]
     new_snapshots: Option<String>,
+    /// Encrypt the new store with this key [default: the old store's key, if it has one]
+    #[arg(long, value_name = "FILE")]
+    new_key_file: Option<PathBuf>,
+    /// Do not encrypt the new store, even if the old one is
+    #[arg(long, conflicts_with = "new_key_file")]
+    new_unencrypted: bool,
 }
 
 impl NewStore {
     fn builder(&self) -> Builder {
         let (log, snapshots) = (self.new_log.as_deref(), self.new_snapshots.as_deref());
-        crate::open::builder(&self.new, log, snapshots)
+        let builder = crate::open::builder(&self.new, log, snapshots);
+        match &self.new_key_file {
+            Some(file) => builder.key_file(file),
+            None if self.new_unencrypted => builder.unencrypted(),
+            None => builder,
+        }
     }
 }
 

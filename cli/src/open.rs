@@ -1,6 +1,6 @@
 //! The arguments that say where a store is and how to open it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -52,6 +52,10 @@ pub struct Locate {
     /// Keep snapshots here instead of beside the log
     #[arg(long, value_name = "URL")]
     snapshots: Option<String>,
+    /// The key of an encrypted store, or the key to encrypt a new one with
+    /// [default: the key in PAGEWAKE_KEY, if set]
+    #[arg(long, value_name = "FILE")]
+    pub key_file: Option<PathBuf>,
     /// Memory for the page cache [default: 192MiB]
     #[arg(long, value_name = "SIZE")]
     cache: Option<ByteSize>,
@@ -61,6 +65,9 @@ impl Locate {
     pub fn builder(&self, store: &Path) -> Builder {
         let (log, snapshots) = (self.log.as_deref(), self.snapshots.as_deref());
         let mut builder = builder(store, log, snapshots).on_progress(progress::recovery());
+        if let Some(file) = &self.key_file {
+            builder = builder.key_file(file);
+        }
         if let Some(size) = self.cache {
             builder = builder.cache(Cache::new(size.as_u64() as usize));
         }

@@ -81,6 +81,10 @@ fn as_lines(status: &pagewake::Status) -> Vec<(&'static str, String)> {
         ),
         ("horizon", format!("{}{retained}", status.horizon)),
         ("log", format!("{log_bytes} at {}", status.log)),
+        (
+            "encrypted",
+            if status.encrypted { "yes" } else { "no" }.into(),
+        ),
         ("snapshots", snapshots),
     ];
     lines.extend(

@@ -8,7 +8,9 @@ use bytes::{BufMut, Bytes};
 use pagewake_proto::Record;
 use pagewake_proto::record::Body;
 use pagewake_recoverylog::file::{FileLog, FileLogLimits, Fs};
-use pagewake_recoverylog::{Appended, Backend, Chain, LogError, Slot, frame};
+use pagewake_recoverylog::{
+    Appended, Backend, Chain, Cipher, DataKey, LogError, Slot, StoreId, frame,
+};
 use pagewake_simulator::machine::Process;
 use pagewake_simulator::machine::disk::SimulatedFs;
 
@@ -21,6 +23,7 @@ pub fn record(input: &[u8]) {
             Ok((header, payload))
         );
     }
+    encrypted(input);
     let mut framed = Vec::new();
     framed.put_u32_le(input.len() as u32);
     framed.put_u32_le(Chain::default().checksum_of(input));
@@ -32,6 +35,27 @@ pub fn record(input: &[u8]) {
             frame::put_record(&mut again, &mut Chain::default(), &record).unwrap();
             assert_eq!(take(again), Ok(record));
         }
+    }
+}
+
+/// The input as a key file, a wrapped key and an encrypted slot. Nobody has encrypted it, so it
+/// must not decrypt.
+fn encrypted(input: &[u8]) {
+    if let Ok(key) = pagewake::internals::parse_key(input) {
+        let again: pagewake::Key = key.reveal().parse().unwrap();
+        assert_eq!(again.reveal(), key.reveal());
+    }
+    let sealed = [&crc32fast::hash(input).to_le_bytes()[..], input].concat();
+    let cipher = Cipher::new(&[7; 32]);
+    for wrapped in [input, &sealed] {
+        assert!(DataKey::from_wrapped(wrapped, StoreId(1), &cipher).is_err());
+    }
+    if let Ok((header, payload)) = frame::decode_slot(sealed.into()) {
+        assert!(header.decrypt(&cipher, &payload).is_err());
+        let mut bytes = frame::encode_slot(header, &payload).to_vec();
+        header.encrypt(&cipher, &mut bytes);
+        let decrypted = header.decrypt(&cipher, &bytes[frame::SLOT_HEADER_BYTES..]);
+        assert_eq!(decrypted, Ok(payload));
     }
 }
 

@@ -11,7 +11,9 @@ use object_store::path::Path;
 
 use crate::cipher::Cipher;
 use crate::error::{LogError, Result};
+use crate::frame::Compression;
 use crate::ids::Slot;
+use crate::keyring::Keyring;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Appended {
@@ -36,6 +38,11 @@ pub struct Backlog {
 pub trait Backend: Send + Sync {
     /// The most bytes that one append may hold.
     fn max_slot_bytes(&self) -> usize;
+
+    /// How large records are compressed.
+    fn compression(&self) -> Compression {
+        Compression::Fast
+    }
 
     /// Gets ready for appends: creates the log if need be, and refuses unsafe settings. A backend
     /// without a [`Self::lease`] takes its lock here, or fails with [`LogError::Locked`].
@@ -92,9 +99,15 @@ pub trait Backend: Send + Sync {
         Duration::from_secs(2)
     }
 
-    /// What this log is encrypted with, and its snapshots must be too.
-    fn cipher(&self) -> Option<Arc<Cipher>> {
+    /// Set only by [`crate::encrypted::with_key`], which must pass every other call on.
+    fn keyring(&self) -> Option<&Keyring> {
         None
+    }
+
+    /// What this log is encrypted with, and its snapshots must be too. It can change until the log
+    /// has its first slot.
+    fn cipher(&self) -> Option<Arc<Cipher>> {
+        self.keyring().map(|keyring| keyring.cipher().clone())
     }
 
     /// Where this log's snapshots go by default.

@@ -12,6 +12,12 @@ impl Cipher {
     /// What [`Self::encrypt`] adds: the nonce, and then the tag.
     pub const OVERHEAD_BYTES: usize = NONCE_BYTES + TAG_BYTES;
 
+    pub fn generate_key() -> [u8; 32] {
+        let mut key = [0; 32];
+        getrandom::fill(&mut key).expect("the system has a source of randomness");
+        key
+    }
+
     pub fn new(key: &[u8; 32]) -> Self {
         Self(XChaCha20Poly1305::new(key.into()))
     }

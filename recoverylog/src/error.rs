@@ -30,6 +30,8 @@ pub enum LogError {
     NewerFormat { what: String, found: u8 },
     #[error("the log belongs to store {found}, not to store {expected}")]
     Foreign { expected: StoreId, found: StoreId },
+    #[error(transparent)]
+    Key(#[from] KeyFault),
     /// A bookmark names a record that this log does not hold.
     #[error("the log does not hold the record that was once read at position {position}")]
     Diverged { position: Position },
@@ -63,6 +65,29 @@ pub enum LogError {
     Refused(Reason),
     #[error(transparent)]
     Io(Reason),
+}
+
+/// Why a log cannot be read with the key that was given, or without one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum KeyFault {
+    #[error(
+        "the store is encrypted, and no key was given: name its key file (--key-file, key_file), or set PAGEWAKE_KEY"
+    )]
+    Missing,
+    #[error("wrong key: the store is encrypted with another key than the one given")]
+    Wrong,
+    #[error(
+        "a key was given (--key-file, key_file or PAGEWAKE_KEY), but the store is not encrypted. If it was made with a key, its log has been replaced"
+    )]
+    NotEncrypted,
+    #[error(
+        "the store's wrapped key is missing: put back keys/{0} in the snapshots' place beside the log"
+    )]
+    Lost(StoreId),
+    #[error(
+        "the store's wrapped key is damaged: put back keys/{0} in the snapshots' place beside the log"
+    )]
+    Damaged(StoreId),
 }
 
 /// The text of a [`LogError`], and the error of another library that it describes, if any.
@@ -172,6 +197,8 @@ impl LogError {
 pub enum Violation {
     #[error("the append fails its checksum")]
     SlotChecksum,
+    #[error("the append was changed, or was not written with this store's key")]
+    NotAuthentic,
     #[error("it holds the append of slot {0}")]
     Misplaced(Slot),
     #[error("the record cannot be decoded: {0}")]

@@ -7,6 +7,7 @@ use pagewake_proto::{FORMAT_VERSION, Record};
 use prost::Message;
 
 use crate::chain::Chain;
+use crate::cipher::Cipher;
 use crate::error::Violation;
 use crate::ids::{Slot, StoreId, WriterId};
 
@@ -19,10 +20,26 @@ const RECORD_HEADER_BYTES: usize = 8;
 const MAX_HEAD_BYTES: usize = 42;
 /// A smaller record shares a disk block with its neighbours, so compressing it saves nothing.
 const COMPRESS_FROM_BYTES: usize = 2048;
-/// LZ4 cannot shrink its input by more than this factor.
-const LZ4_MAX_RATIO: usize = 255;
+/// Below this, setting zstd up costs more than its smaller output saves.
+const ZSTD_FROM_BYTES: usize = 16 << 10;
+const ZSTD_LEVEL: i32 = 1;
+/// LZ4 cannot shrink its input by more than this factor, and zstd is not used where it would. So
+/// a few stored bytes cannot claim much memory.
+const MAX_RATIO: usize = 255;
 const PLAIN: u8 = 0;
 const LZ4: u8 = 1;
+const ZSTD: u8 = 2;
+/// Added to a slot's [`Part`].
+const ENCRYPTED: u8 = 128;
+
+/// What matters most for a log's large records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compression {
+    /// LZ4, since a local disk takes bytes faster than zstd saves them.
+    Fast,
+    /// zstd, for bytes that cross a network and are stored several times.
+    Small,
+}
 
 /// What a slot's payload is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +56,30 @@ pub struct SlotHeader {
     pub slot: Slot,
     pub store: StoreId,
     pub writer: WriterId,
+    pub is_encrypted: bool,
+}
+
+impl SlotHeader {
+    /// All that follows the checksum and the version. It is the associated data of the payload.
+    fn fields(&self) -> [u8; SLOT_HEADER_BYTES - 5] {
+        let mut bytes = [0; _];
+        let mut fields = &mut bytes[..];
+        fields.put_u8(self.part as u8 | if self.is_encrypted { ENCRYPTED } else { 0 });
+        fields.put_u64_le(self.slot.0);
+        fields.put_u128_le(self.store.0);
+        fields.put_u64_le(self.writer.0);
+        bytes
+    }
+
+    /// Encrypts a payload that has room for the header before it.
+    pub fn encrypt(&self, cipher: &Cipher, bytes: &mut Vec<u8>) {
+        cipher.encrypt(&self.fields(), bytes, SLOT_HEADER_BYTES);
+    }
+
+    pub fn decrypt(&self, cipher: &Cipher, payload: &[u8]) -> Result<Bytes, Violation> {
+        let plain = cipher.decrypt(&self.fields(), payload);
+        plain.map(Bytes::from).ok_or(Violation::NotAuthentic)
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -53,12 +94,8 @@ pub fn encode_slot(header: SlotHeader, payload: &[u8]) -> Bytes {
 
 /// As [`encode_slot`], for a payload that has room for the header before it.
 pub fn seal_slot(header: SlotHeader, mut bytes: Vec<u8>) -> Bytes {
-    let mut fields = &mut bytes[4..SLOT_HEADER_BYTES];
-    fields.put_u8(FORMAT_VERSION);
-    fields.put_u8(header.part as u8);
-    fields.put_u64_le(header.slot.0);
-    fields.put_u128_le(header.store.0);
-    fields.put_u64_le(header.writer.0);
+    bytes[4] = FORMAT_VERSION;
+    bytes[5..SLOT_HEADER_BYTES].copy_from_slice(&header.fields());
     let checksum = crc32fast::hash(&bytes[4..]);
     bytes[..4].copy_from_slice(&checksum.to_le_bytes());
     bytes.into()
@@ -84,8 +121,10 @@ pub fn decode_slot(mut bytes: Bytes) -> Result<(SlotHeader, Bytes), SlotError> {
     if bytes.len() < SLOT_HEADER_BYTES - 5 {
         return Err(SlotError::Invalid(malformed("its header is cut short")));
     }
+    let kind = bytes.get_u8();
     let header = SlotHeader {
-        part: match bytes.get_u8() {
+        is_encrypted: kind & ENCRYPTED != 0,
+        part: match kind & !ENCRYPTED {
             0 => Part::Whole,
             1 => Part::First,
             2 => Part::Middle,
@@ -134,7 +173,8 @@ pub fn put_record(
     chain: &mut Chain,
     record: &Record,
 ) -> Result<(), Violation> {
-    put_prepared(payload, chain, &mut Prepared::new(record.clone()))
+    let prepared = &mut Prepared::new(record.clone());
+    put_prepared(payload, chain, prepared, Compression::Fast)
 }
 
 /// As [`put_record`]. This uses up the body.
@@ -142,6 +182,7 @@ pub fn put_prepared(
     payload: &mut Vec<u8>,
     chain: &mut Chain,
     Prepared { record, body }: &mut Prepared,
+    compression: Compression,
 ) -> Result<(), Violation> {
     let start = payload.len();
     // A message is the concatenation of its fields, in any order.
@@ -159,18 +200,37 @@ pub fn put_prepared(
         payload.put_u8(PLAIN);
         payload.put_slice(&plain);
     } else {
-        payload.put_u8(LZ4);
-        payload.put_u32_le(plain.len() as u32);
-        let at = payload.len();
-        payload.put_bytes(0, get_maximum_output_size(plain.len()));
-        let length = compress_into(&plain, &mut payload[at..]).map_err(malformed)?;
-        payload.truncate(at + length);
+        put_compressed(payload, &plain, compression)?;
     }
     let (header, stored) = payload[start..].split_at_mut(RECORD_HEADER_BYTES);
     let checksum = chain.checksum_of(stored);
     header[..4].copy_from_slice(&(stored.len() as u32).to_le_bytes());
     header[4..].copy_from_slice(&checksum.to_le_bytes());
     chain.accept(record, stored, checksum)
+}
+
+fn put_compressed(
+    payload: &mut Vec<u8>,
+    plain: &[u8],
+    compression: Compression,
+) -> Result<(), Violation> {
+    let start = payload.len();
+    payload.put_u8(LZ4);
+    payload.put_u32_le(plain.len() as u32);
+    let at = payload.len();
+    payload.put_bytes(0, get_maximum_output_size(plain.len()));
+    let length = if compression == Compression::Small
+        && plain.len() >= ZSTD_FROM_BYTES
+        && let Ok(length) = zstd::bulk::compress_to_buffer(plain, &mut payload[at..], ZSTD_LEVEL)
+        && plain.len() <= length * MAX_RATIO
+    {
+        payload[start] = ZSTD;
+        length
+    } else {
+        compress_into(plain, &mut payload[at..]).map_err(malformed)?
+    };
+    payload.truncate(at + length);
+    Ok(())
 }
 
 /// Takes the next record off a payload and moves `chain` past it.
@@ -189,12 +249,15 @@ pub fn take_record(payload: &mut Bytes, chain: &mut Chain) -> Result<Record, Vio
 fn decode_record(mut stored: &[u8]) -> Result<Record, Violation> {
     match stored.try_get_u8().map_err(malformed)? {
         PLAIN => Record::decode(stored).map_err(malformed),
-        LZ4 => {
+        method @ (LZ4 | ZSTD) => {
             let plain_bytes = stored.try_get_u32_le().map_err(malformed)? as usize;
-            if plain_bytes > MAX_RECORD_BYTES.min(stored.len() * LZ4_MAX_RATIO) {
+            if plain_bytes > MAX_RECORD_BYTES.min(stored.len() * MAX_RATIO) {
                 return Err(malformed("it claims an impossible size"));
             }
-            let plain = lz4_flex::decompress(stored, plain_bytes).map_err(malformed)?;
+            let plain = match method {
+                LZ4 => lz4_flex::decompress(stored, plain_bytes).map_err(malformed)?,
+                _ => zstd::bulk::decompress(stored, plain_bytes).map_err(malformed)?,
+            };
             Record::decode(plain.as_slice()).map_err(malformed)
         }
         _ => Err(malformed("unknown compression")),
@@ -203,4 +266,59 @@ fn decode_record(mut stored: &[u8]) -> Result<Record, Violation> {
 
 fn malformed(cause: impl ToString) -> Violation {
     Violation::Malformed(cause.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use pagewake_proto::Handoff;
+
+    use super::*;
+
+    fn record(node: String) -> Record {
+        let handoff = Handoff {
+            node,
+            ..Handoff::default()
+        };
+        Record {
+            position: 1,
+            body: Some(Body::Handoff(handoff)),
+            ..Record::default()
+        }
+    }
+
+    /// The record as it is stored, after a check that it reads back.
+    fn stored(record: &Record, compression: Compression) -> Vec<u8> {
+        let (mut payload, prepared) = (Vec::new(), &mut Prepared::new(record.clone()));
+        put_prepared(&mut payload, &mut Chain::default(), prepared, compression).unwrap();
+        let read = take_record(&mut payload.clone().into(), &mut Chain::default());
+        assert_eq!(read.as_ref(), Ok(record));
+        payload.split_off(RECORD_HEADER_BYTES)
+    }
+
+    fn digits(count: usize) -> Record {
+        let mut random = fastrand::Rng::with_seed(1);
+        record((0..count).map(|_| random.digit(10)).collect())
+    }
+
+    #[test]
+    fn zstd_is_for_large_records_of_logs_that_ask_for_it() {
+        let [fast, small] =
+            [Compression::Fast, Compression::Small].map(|how| stored(&digits(100_000), how));
+        assert_eq!((fast[0], small[0]), (LZ4, ZSTD));
+        assert!(small.len() < fast.len() * 2 / 3);
+        assert_eq!(stored(&digits(4000), Compression::Small)[0], LZ4);
+        assert_eq!(stored(&digits(100), Compression::Small)[0], PLAIN);
+        let uniform = record("a".repeat(1 << 20));
+        assert_eq!(stored(&uniform, Compression::Small)[0], LZ4);
+    }
+
+    #[test]
+    fn a_record_cannot_grow_past_its_stated_size_or_the_ratio() {
+        let plain = record("a".repeat(1 << 20)).encode_to_vec();
+        let bomb = zstd::bulk::compress(&plain, ZSTD_LEVEL).unwrap();
+        for claimed in [plain.len() as u32, 1000] {
+            let stored = [&[ZSTD][..], &claimed.to_le_bytes(), &bomb].concat();
+            assert!(decode_record(&stored).is_err());
+        }
+    }
 }

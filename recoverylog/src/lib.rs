@@ -23,11 +23,13 @@ mod buffers;
 mod chain;
 mod cipher;
 pub mod conformance;
+pub mod encrypted;
 mod environment;
 mod error;
 pub mod file;
 pub mod frame;
 mod ids;
+mod keyring;
 mod location;
 #[cfg(feature = "nats")]
 mod nats;
@@ -46,9 +48,11 @@ pub use chain::{Bookmark, Chain};
 pub use cipher::Cipher;
 pub use environment::{Environment, Machine, Task};
 pub use error::{
-    LogError, Reason, Result, Violation, catch_panic, causes, check_format, is_out_of_space,
+    KeyFault, LogError, Reason, Result, Violation, catch_panic, causes, check_format,
+    is_out_of_space,
 };
 pub use ids::{Position, Slot, StoreId, WriterId};
+pub use keyring::{DataKey, Keyring};
 pub use location::Location;
 pub use player::{Played, Player};
 pub use prefix::copy_prefix;

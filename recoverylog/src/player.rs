@@ -10,7 +10,7 @@ use pagewake_proto::record::Body;
 
 use crate::backend::Backend;
 use crate::chain::Bookmark;
-use crate::error::{LogError, Result, Violation};
+use crate::error::{KeyFault, LogError, Result, Violation};
 use crate::frame::{self, Part, SlotError, SlotHeader};
 use crate::ids::Slot;
 
@@ -104,10 +104,12 @@ impl Player {
             if self.fetched.is_empty() {
                 self.fetch(self.tip.slot.next(), reach)?;
             }
-            match self.fetched.pop_front() {
-                Some(bytes) => self.enter_slot(bytes)?,
-                None => return Ok(None),
-            }
+            let Some(bytes) = self.fetched.front().cloned() else {
+                return Ok(None);
+            };
+            // The slot stays if its key is out of reach for now.
+            self.enter_slot(bytes)?;
+            self.fetched.pop_front();
         }
         let before = self.payload.len();
         let mut chain = self.tip.chain;
@@ -211,7 +213,22 @@ impl Player {
         if header.slot != slot {
             return Err(self.broken(slot, Violation::Misplaced(header.slot)));
         }
-        Ok((header, payload))
+        Ok((header, self.decrypt(&header, payload)?))
+    }
+
+    fn decrypt(&self, header: &SlotHeader, payload: Bytes) -> Result<Bytes> {
+        let broken = |violation| self.broken(header.slot, violation);
+        match (self.backend.keyring(), header.is_encrypted) {
+            (None, false) => Ok(payload),
+            (None, true) => Err(KeyFault::Missing.into()),
+            (Some(keyring), true) => {
+                (header.decrypt(keyring.unlock(header.store)?, &payload)).map_err(broken)
+            }
+            (Some(keyring), false) if keyring.store() == Some(header.store) => {
+                Err(broken(Violation::NotAuthentic))
+            }
+            (Some(_), false) => Err(KeyFault::NotEncrypted.into()),
+        }
     }
 
     fn broken(&self, slot: Slot, violation: Violation) -> LogError {

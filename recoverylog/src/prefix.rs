@@ -28,6 +28,7 @@ pub fn copy_prefix(from: Arc<dyn Backend>, to: &dyn Backend, last: Position) -> 
                 slot,
                 store: player.tip().store,
                 writer: chain.writer,
+                is_encrypted: false,
             };
             to.append(slot, frame::encode_slot(header, &payload))?;
             payload.clear();

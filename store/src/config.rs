@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pagewake_recoverylog::{Backend, Environment, Machine, runtime};
+use pagewake_recoverylog::{Backend, DataKey, Environment, Machine, runtime};
 use pagewake_vfs::FileSystem;
 
 use crate::cache::Cache;
 use crate::error::{Error, Result};
+use crate::key::KeyChoice;
 
 const MAX_UNCOVERED_BYTES: usize = 1 << 30;
 const LEASES: std::ops::RangeInclusive<Duration> =
@@ -80,6 +81,9 @@ pub struct Config {
     pub directory: PathBuf,
     pub log: Option<String>,
     pub snapshots: Option<String>,
+    pub key: KeyChoice,
+    /// The data key for a store that is created, if it is not to be a random one.
+    pub data_key: Option<DataKey>,
     pub create: bool,
     pub takeover: bool,
     pub lease: Option<Duration>,
@@ -103,6 +107,8 @@ impl Config {
             directory,
             log: None,
             snapshots: None,
+            key: KeyChoice::Unset,
+            data_key: None,
             create: true,
             takeover: false,
             lease: None,
@@ -121,6 +127,7 @@ impl Config {
     }
 
     pub fn check(&self) -> Result<()> {
+        self.key.resolve()?;
         let fault = if self.directory.as_os_str().is_empty() {
             "the store's directory has an empty name"
         } else if self.lease.is_some_and(|lease| !LEASES.contains(&lease)) {

@@ -128,6 +128,7 @@ impl StoreContext {
             format: FORMAT_VERSION,
             store: (!head.is_start()).then(|| head.store.to_string()),
             log: self.stored_log()?,
+            encrypted: self.log.keyring().is_some(),
         })
     }
 

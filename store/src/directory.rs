@@ -41,6 +41,8 @@ pub struct Identity {
     pub store: Option<String>,
     /// Absent for the log inside the directory, so that the directory can be moved.
     pub log: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub encrypted: bool,
 }
 
 #[derive(Clone)]

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use pagewake_recoverylog::{LogError, is_out_of_space};
+use pagewake_recoverylog::{KeyFault, LogError, is_out_of_space};
 use pagewake_vfs::{Cause, VfsError};
 
 const SALVAGE_ADVICE: &str = " (`pagewake salvage STORE NEW` copies out what can still be read)";
@@ -16,7 +16,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// A name, URL, path or option is wrong, or a format is too new. Nothing was changed.
+    /// A name, URL, path, key or option is wrong, or a format is too new. Nothing was changed.
     Config,
     /// Another primary, or another connection, has the lock.
     Busy,
@@ -127,6 +127,10 @@ impl Error {
         matches!(self.log(), Some(LogError::Trimmed { .. }))
     }
 
+    pub(crate) fn is_about_key(&self) -> bool {
+        matches!(self.log(), Some(LogError::Key(_)))
+    }
+
     pub(crate) fn unavailable(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Unavailable, message)
     }
@@ -153,9 +157,12 @@ impl From<LogError> for Error {
         let kind = match error {
             Log::Damaged { .. }
             | Log::Broken { .. }
+            | Log::Key(KeyFault::Lost(_) | KeyFault::Damaged(_))
             | Log::Diverged { .. }
             | Log::Trimmed { .. } => ErrorKind::Damaged,
-            Log::NewerFormat { .. } | Log::Foreign { .. } | Log::Refused(_) => ErrorKind::Config,
+            Log::NewerFormat { .. } | Log::Foreign { .. } | Log::Refused(_) | Log::Key(_) => {
+                ErrorKind::Config
+            }
             Log::Locked { .. } => ErrorKind::Busy,
             Log::Fenced => ErrorKind::Fenced,
             Log::OutcomeUnknown(_) | Log::Queued(_) => ErrorKind::OutcomeUnknown,

@@ -14,7 +14,9 @@ pub use crate::api::status::as_json as status_json;
 use crate::api::store::Store;
 use crate::config::Config;
 pub use crate::config::Tuning;
+use crate::context::StoreContext;
 use crate::error::Result;
+use crate::key::Key;
 pub use crate::pages::delta;
 use crate::primary::freeing;
 pub use crate::snapshot::manifest::decode as decode_manifest;
@@ -30,6 +32,17 @@ pub fn tune(mut builder: Builder, tuning: Tuning) -> Builder {
 pub fn with_backend(mut builder: Builder, backend: Arc<dyn Backend>) -> Builder {
     builder.0.backend = Some(backend);
     builder
+}
+
+/// Has the store that `new` creates use the data key of `parent`.
+pub fn with_data_key_of(mut new: Builder, parent: Builder) -> Result<Builder> {
+    (new.0).inherit_data_key(&StoreContext::find_existing(parent.0)?)?;
+    Ok(new)
+}
+
+/// Reads the contents of a key file.
+pub fn parse_key(text: &[u8]) -> Result<Key> {
+    Key::parse(text, "the text")
 }
 
 pub fn with_environment(mut builder: Builder, environment: Arc<dyn Environment>) -> Builder {

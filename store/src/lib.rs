@@ -43,6 +43,7 @@ mod error;
 mod gauges;
 #[doc(hidden)]
 pub mod internals;
+mod key;
 mod pages;
 mod primary;
 mod recovery;
@@ -59,6 +60,7 @@ pub use api::store::Store;
 pub use cache::Cache;
 pub use config::Progress;
 pub use error::{Error, ErrorKind, Result};
+pub use key::Key;
 pub use pagewake_recoverylog::Position;
 /// The version of rusqlite that connections are made of.
 #[cfg(feature = "connection")]

@@ -1,6 +1,7 @@
 //! The store on its file log, with default settings, beside plain SQLite.
 
 mod commits;
+mod encryption;
 mod reads;
 mod recovery;
 mod resources;
@@ -19,6 +20,7 @@ pub const GROUPS: &[Group] = &[
     ("commits", commits::commits),
     ("no-batch", commits::without_batch_atomic),
     ("bulk", bulk),
+    ("encryption", encryption::encryption),
     ("reads", reads::reads),
     ("large-reads", reads::large_reads),
     ("restore", recovery::restore),

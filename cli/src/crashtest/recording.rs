@@ -55,7 +55,11 @@ impl Recording {
             snapshot_tail_bytes: u64::MAX,
             ..Tuning::default()
         };
-        let store = internals::tune(Store::builder(directory.join("store")), tuning).open()?;
+        let store = internals::tune(
+            Store::builder(directory.join("store")).unencrypted(),
+            tuning,
+        )
+        .open()?;
         let mut db = store.connect()?;
         for (name, arguments) in NOT_DETERMINISTIC {
             db.create_scalar_function(name, arguments, FunctionFlags::SQLITE_INNOCUOUS, move |_| {

@@ -17,7 +17,10 @@ pub fn after_crash(
     directory: &Path,
 ) -> Result<(Store, State)> {
     internals::cut_log(&recording.log(), &directory.join("log"), position)?;
-    let (store, mut state) = (Store::builder(directory).open()?, State::new());
+    let (store, mut state) = (
+        Store::builder(directory).unencrypted().open()?,
+        State::new(),
+    );
     for (name, _) in store.status()?.databases {
         oracle::read_into(&mut state, &*store.connect_to(&name)?, &name)?;
     }

@@ -44,6 +44,8 @@ impl Run {
         };
         let log = &mut self.writing.locate.log;
         *log = log.take().or(job.log().map(str::to_owned));
+        let key_file = &mut self.writing.locate.key_file;
+        *key_file = key_file.take().or(job.key_file().map(PathBuf::from));
         let options = RunOptions::default().once(self.once).full(self.full);
         if self.dry_run {
             return dry_run::print(&job, &self.writing.locate, directory, &options);

@@ -15,6 +15,7 @@ use crate::store::STORE;
 const KEYS: &[&str] = &[
     "store",
     "log",
+    "key_file",
     "systems",
     "pipes",
     "data_receiver",
@@ -27,6 +28,7 @@ const PASSED_OVER: &[&str] = &["transforms", "data_transmit", "sight_machine_clo
 pub struct Job {
     pub(crate) store: Option<PathBuf>,
     pub(crate) log: Option<String>,
+    pub(crate) key_file: Option<PathBuf>,
     /// Whether a database that is down at the start is waited for, or is an error.
     pub(crate) waits_for_databases: bool,
     pub(crate) systems: Vec<SystemSpec>,
@@ -55,6 +57,11 @@ impl Job {
         self.log.as_deref()
     }
 
+    /// The store's key file, if the file names one.
+    pub fn key_file(&self) -> Option<&Path> {
+        self.key_file.as_deref()
+    }
+
     pub(crate) fn read(document: &Document) -> Result<Self> {
         let root = Fields::root(document)?;
         root.allow(&[KEYS, PASSED_OVER].concat())?;
@@ -72,6 +79,7 @@ impl Job {
         let mut job = Self {
             store: root.path("store")?,
             log: system::log_url(&root)?,
+            key_file: root.path("key_file")?,
             waits_for_databases: true,
             systems: Vec::new(),
             pipes: Vec::new(),

@@ -59,11 +59,12 @@ pub(crate) struct StepFile {
     pub system: Option<SystemSpec>,
     pub store: Option<PathBuf>,
     pub log: Option<String>,
+    pub key_file: Option<PathBuf>,
 }
 
 pub(crate) fn read_file(document: &Document) -> Result<StepFile> {
     let fields = Fields::root(document)?;
-    let file_keys = &["type", "systems", "store", "log"];
+    let file_keys = &["type", "systems", "store", "log", "key_file"];
     fields.allow(&[STATEMENT_KEYS, CONNECTION_KEYS, POOL_KEYS, file_keys].concat())?;
     fields.choice("type", &["statement"])?;
     let own = fields.only(CONNECTION_KEYS);
@@ -87,7 +88,11 @@ pub(crate) fn read_file(document: &Document) -> Result<StepFile> {
     };
     let connection_keys = [CONNECTION_KEYS, POOL_KEYS].concat();
     match connection {
-        Some(_) => refuse(&fields, &["store", "log"], "a step on another database")?,
+        Some(_) => refuse(
+            &fields,
+            &["store", "log", "key_file"],
+            "a step on another database",
+        )?,
         None => refuse(&fields, &connection_keys, "a step on the store")?,
     }
     let system = connection
@@ -98,6 +103,7 @@ pub(crate) fn read_file(document: &Document) -> Result<StepFile> {
         system,
         store: fields.path("store")?,
         log: system::log_url(&fields)?,
+        key_file: fields.path("key_file")?,
     })
 }
 

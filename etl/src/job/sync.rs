@@ -156,6 +156,7 @@ impl Job {
         Ok(Self {
             store: None,
             log: None,
+            key_file: None,
             waits_for_databases: false,
             systems: vec![system],
             pipes: vec![pipe],

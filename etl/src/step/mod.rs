@@ -33,6 +33,7 @@ pub struct Step {
     store: Option<Store>,
     directory: Option<PathBuf>,
     log: Option<String>,
+    key_file: Option<PathBuf>,
 }
 
 impl Step {
@@ -55,6 +56,7 @@ impl Step {
             store: None,
             directory: file.store,
             log: file.log,
+            key_file: file.key_file,
         })
     }
 
@@ -71,6 +73,11 @@ impl Step {
     /// The URL of the store's log, if the file names one.
     pub fn log(&self) -> Option<&str> {
         self.log.as_deref()
+    }
+
+    /// The store's key file, if the file names one.
+    pub fn key_file(&self) -> Option<&Path> {
+        self.key_file.as_deref()
     }
 
     /// Gives it the store to run on, if it [needs one](Step::needs_store).

@@ -42,6 +42,7 @@ use self::sync_check::SyncCheck;
 pub use self::url::NatsUrl;
 use crate::backend::{Appended, Backend, Backlog, LeaseCell, SnapshotPlace};
 use crate::error::Result;
+use crate::frame::Compression;
 use crate::ids::Slot;
 use crate::network::{Tip, with_retries};
 use crate::runtime::call;
@@ -77,6 +78,10 @@ fn connect(url: &NatsUrl) -> Result<Connection> {
 impl Backend for NatsLog {
     fn max_slot_bytes(&self) -> usize {
         self.0.message_bytes.load(Ordering::Relaxed) - HEADER_BYTES
+    }
+
+    fn compression(&self) -> Compression {
+        Compression::Small
     }
 
     fn prepare_to_write(&self, _holder: &str) -> Result<Option<Slot>> {

@@ -126,9 +126,13 @@ impl Recorder {
         if head.is_start() {
             head.store = StoreId(u128::from(random()) << 64 | u128::from(random()));
         }
+        let new_keyring = backend.keyring().filter(|_| head.is_start());
+        if let Some(keyring) = new_keyring {
+            keyring.propose(head.store)?;
+        }
         let recorder = Arc::new(Self {
             writer: Writer {
-                backend,
+                backend: backend.clone(),
                 id: WriterId(random()),
             },
             environment: options.environment,
@@ -148,7 +152,12 @@ impl Recorder {
         });
         let position = recorder.push(Body::Handoff(handoff))?;
         match recorder.wait_until_logged(position, WaitLimit::Background) {
-            Ok(()) => Ok(Some(recorder)),
+            Ok(()) => {
+                if let Some(keyring) = new_keyring {
+                    keyring.accept_proposal(head.store);
+                }
+                Ok(Some(recorder))
+            }
             Err(LogError::Fenced) => Ok(None),
             Err(error) => {
                 recorder.shut_down(Duration::ZERO);

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use crate::backend::{Appended, Backend};
 use crate::buffers;
 use crate::chain::Bookmark;
+use crate::cipher::Cipher;
 use crate::error::{LogError, Result};
 use crate::frame::{self, Part, Prepared, SLOT_HEADER_BYTES, SlotHeader};
 use crate::ids::{Slot, WriterId};
@@ -40,29 +41,38 @@ impl Batch {
 
 impl Writer {
     pub fn max_payload_bytes(&self) -> usize {
-        self.backend.max_slot_bytes() - SLOT_HEADER_BYTES
+        let overhead = self.backend.keyring().map_or(0, |_| Cipher::OVERHEAD_BYTES);
+        self.backend.max_slot_bytes() - SLOT_HEADER_BYTES - overhead
     }
 
     /// Chains `records` to `tip`.
     pub fn seal(&self, mut tip: Bookmark, mut records: Vec<Prepared>) -> Result<Batch> {
         let max_bytes: usize = records.iter().map(Prepared::max_stored_bytes).sum();
-        let mut whole = buffers::take(SLOT_HEADER_BYTES + max_bytes);
+        let mut whole = buffers::take(SLOT_HEADER_BYTES + max_bytes + Cipher::OVERHEAD_BYTES);
+        let compression = self.backend.compression();
         whole.resize(SLOT_HEADER_BYTES, 0);
         for record in &mut records {
-            frame::put_prepared(&mut whole, &mut tip.chain, record).map_err(|violation| {
-                let position = record.record.position;
-                LogError::Bug(format!("cannot log position {position}: {violation}"))
-            })?;
+            frame::put_prepared(&mut whole, &mut tip.chain, record, compression).map_err(
+                |violation| {
+                    let position = record.record.position;
+                    LogError::Bug(format!("cannot log position {position}: {violation}"))
+                },
+            )?;
         }
         let (mut slots, mut stored_bytes) = (VecDeque::new(), 0);
-        let mut add = |part, bytes| {
+        let keyring = self.backend.keyring();
+        let mut add = |part, mut bytes| {
             tip.slot = tip.slot.next();
             let header = SlotHeader {
                 part,
                 slot: tip.slot,
                 store: tip.store,
                 writer: self.id,
+                is_encrypted: keyring.is_some(),
             };
+            if let Some(keyring) = keyring {
+                header.encrypt(keyring.cipher(), &mut bytes);
+            }
             let bytes = frame::seal_slot(header, bytes);
             tip.slot_checksum = frame::slot_checksum(&bytes);
             stored_bytes += bytes.len() as u64;
@@ -79,7 +89,11 @@ impl Writer {
                         _ if index == last => Part::Last,
                         _ => Part::Middle,
                     };
-                    add(part, [room, chunk].concat());
+                    let mut bytes =
+                        Vec::with_capacity(room.len() + chunk.len() + Cipher::OVERHEAD_BYTES);
+                    bytes.extend_from_slice(room);
+                    bytes.extend_from_slice(chunk);
+                    add(part, bytes);
                 }
                 buffers::give_back(whole);
             }

@@ -27,6 +27,7 @@ use self::transport::Transport;
 pub use self::url::S3Url;
 use crate::backend::{Appended, Backend, Backlog, LeaseCell, SnapshotPlace};
 use crate::error::{LogError, Result};
+use crate::frame::Compression;
 use crate::ids::Slot;
 use crate::network::{KnownSlot, Tip, replaced_slot, retry_for, with_retries};
 use crate::runtime::call;
@@ -134,6 +135,10 @@ async fn trim(bucket: &Bucket, below: Slot) -> Result<()> {
 impl Backend for S3Log {
     fn max_slot_bytes(&self) -> usize {
         MAX_SLOT_BYTES
+    }
+
+    fn compression(&self) -> Compression {
+        Compression::Small
     }
 
     fn prepare_to_write(&self, _holder: &str) -> Result<Option<Slot>> {

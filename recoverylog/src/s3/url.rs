@@ -27,7 +27,7 @@ impl S3Url {
                 "start it with the bucket's name, as in s3://BUCKET/PREFIX",
             ));
         }
-        let keys = parts.login.map(|Login { user, password }| {
+        let keys: Option<Result<_>> = parts.login.map(|Login { user, password }| {
             let secret = password.ok_or_else(|| bad_url("give credentials as KEY:SECRET@"))?;
             Ok((user, secret))
         });

@@ -11,7 +11,8 @@ use super::store::Store;
 use crate::cache::Cache;
 use crate::config::{Config, Progress};
 use crate::context::StoreContext;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::key::{Key, KeyChoice};
 use crate::primary::takeover;
 use crate::tools::entries::{Entries, entries};
 use crate::tools::restore::{RestorePoint, follower_at, restore};
@@ -47,6 +48,26 @@ impl Builder {
     /// Keeps snapshots at this URL, not beside the log. The log remembers it, without secrets.
     pub fn snapshots(mut self, url: impl Into<String>) -> Self {
         self.0.snapshots = Some(url.into());
+        self
+    }
+
+    /// Encrypts the log and the snapshots of a new store, and opens a store that was made with this
+    /// key. A store that was made without one is refused. By default the key is the one in the
+    /// environment variable `PAGEWAKE_KEY`, if that is set.
+    pub fn key(mut self, key: Key) -> Self {
+        self.0.key = KeyChoice::Given(Ok(key));
+        self
+    }
+
+    /// As [`key`](Self::key), from a file. It is read now, and opening reports any error.
+    pub fn key_file(mut self, path: impl AsRef<Path>) -> Self {
+        self.0.key = KeyChoice::Given(Key::from_file(path));
+        self
+    }
+
+    /// Uses no key, even if `PAGEWAKE_KEY` is set or this is to be a copy of an encrypted store.
+    pub fn unencrypted(mut self) -> Self {
+        self.0.key = KeyChoice::Unencrypted;
         self
     }
 
@@ -141,6 +162,17 @@ impl Builder {
         follower_at(&context, at.into()).map(Standby::over)
     }
 
+    /// Makes `new` the key of this encrypted store, in one atomic write. The data stays encrypted
+    /// as it is, so nodes that have the store open go on working.
+    pub fn rekey(self, new: &Key) -> Result<()> {
+        let context = StoreContext::find_existing(self.0)?;
+        let keyring = context.log.keyring();
+        let keyring = keyring.ok_or_else(|| Error::config(
+            "the store is not encrypted, so it has no key to change: `restore` with --new-key-file makes an encrypted copy",
+        ))?;
+        Ok(keyring.rewrap(&new.0)?)
+    }
+
     /// Lists the log's records. It works beside a live primary.
     pub fn entries(self) -> Result<Entries> {
         entries(self.0)
@@ -158,7 +190,8 @@ impl Builder {
     }
 
     /// As [`restore`](Self::restore), into the store that `new` describes. Its
-    /// [log](Self::log) can be anywhere, and must be empty.
+    /// [log](Self::log) can be anywhere, and must be empty. It has this store's [key](Self::key),
+    /// unless it was given another.
     pub fn restore_into(self, new: Builder, at: impl Into<RestorePoint>) -> Result<Position> {
         restore(self.0, new.0, at.into())
     }

@@ -36,6 +36,8 @@ pub struct Status {
     pub store: String,
     /// The log's URL, without secrets.
     pub log: String,
+    /// Whether the log and the snapshots are encrypted.
+    pub encrypted: bool,
     /// The last acknowledged record that this node knows of.
     pub position: Position,
     /// When that record was written, by its writer's clock.
@@ -93,6 +95,7 @@ impl Status {
             role,
             store: tip.store.to_string(),
             log: context.log_url.clone(),
+            encrypted: context.log.keyring().is_some(),
             position: tip.chain.position,
             time: tip.chain.clock(),
             horizon: horizon(&catalog).map_or(Position::new(1), |oldest| oldest.chain.position),
@@ -118,6 +121,7 @@ pub fn as_json(status: &Status) -> Value {
     json!({
         "store": status.store,
         "log": status.log,
+        "encrypted": status.encrypted,
         "role": status.role.to_string(),
         "primary": status.primary,
         "position": status.position.get(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pagewake_proto::record::Body;
-use pagewake_recoverylog::{Bookmark, LogError, Played, Player, Position};
+use pagewake_recoverylog::{Bookmark, LogError, Played, Player, Position, encrypted};
 
 use super::base::{Base, open_base};
 use super::lost_records;
@@ -212,6 +212,8 @@ impl Follower {
                 tracing::info!(
                     "trimming has passed this standby, which starts again from a snapshot"
                 );
+                // The log may have been empty when this follower last read it.
+                encrypted::unlock(&*self.context.log)?;
                 let snapshots = |manifests: &[String]| {
                     Ok(manifests.iter().cloned().map(Base::Snapshot).collect())
                 };

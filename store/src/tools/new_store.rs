@@ -30,7 +30,10 @@ impl NewStore {
         let directory = Directory::new(&config.directory)?;
         refuse_existing(&directory.path)?;
         (config.create, config.takeover) = (true, false);
-        let context = StoreContext::find(config.clone())?;
+        let context = StoreContext::find(config.clone()).map_err(|error| match &config.log {
+            Some(_) if error.is_about_key() => log_in_use("of the new store"),
+            _ => error,
+        })?;
         if context.identify_log()?.is_some() {
             return Err(log_in_use(&context.log_url));
         }

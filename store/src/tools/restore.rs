@@ -46,6 +46,7 @@ impl FromStr for RestorePoint {
 pub fn restore(config: Config, mut new: Config, at: RestorePoint) -> Result<Position> {
     let context = Arc::new(StoreContext::find_existing(config)?);
     new.cache.get_or_insert_with(|| context.cache.clone());
+    new.key.default_to(&context.config.key);
     let new = NewStore::prepare(new)?;
     let view = follower_at(&context, at)?.page_store.view()?;
     new.fill(&view, &context.config.progress)?;

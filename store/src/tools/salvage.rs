@@ -47,6 +47,7 @@ pub fn salvage(config: Config, mut new: Config) -> Result<Salvaged> {
         ));
     }
     new.cache = new.cache.or(config.cache.clone());
+    new.key.default_to(&config.key);
     let new = NewStore::prepare(new)?;
     directory.scratch_parent = Some(new.scratch().into());
     let no_log = Arc::new(FileLog::new(new.scratch().join("no-log")));
@@ -77,10 +78,11 @@ fn find_parts(
         read => read.unwrap_or_default(),
     };
     let location = StoreContext::locate_log(&config, &directory, identity.as_ref())?;
+    config.check_key_against(identity.as_ref())?;
     let with_log =
         |log| StoreContext::new(config.clone(), directory.clone(), location.clone(), log);
     let connect = || {
-        let context = with_log((config.backend.clone()).map_or_else(|| location.open_log(), Ok)?);
+        let context = with_log(config.open_log(&location)?);
         let ours = identity.and_then(|identity| identity.store);
         let fault = match context.identify_log() {
             Ok(None) => "is empty or missing",
@@ -88,7 +90,9 @@ fn find_parts(
                 "holds another store"
             }
             Err(error) => match error.log() {
-                Some(LogError::Unavailable(_) | LogError::Refused(_)) => return Err(error),
+                Some(LogError::Unavailable(_) | LogError::Refused(_) | LogError::Key(_)) => {
+                    return Err(error);
+                }
                 _ => return Ok(context),
             },
             Ok(Some(_)) => return Ok(context),
@@ -97,6 +101,7 @@ fn find_parts(
     };
     Ok(match connect() {
         Ok(context) => (Arc::new(context), None),
+        Err(fault) if fault.is_about_key() && !fault.is_damage() => return Err(fault),
         Err(fault) => (Arc::new(with_log(no_log)), Some(fault)),
     })
 }

@@ -8,6 +8,7 @@ mod commits;
 mod consumer;
 mod damage;
 mod differential;
+mod encryption;
 mod errors;
 mod full_log;
 mod healing;

@@ -29,6 +29,7 @@ impl Sandbox {
             .args(arguments)
             .current_dir(&self.0)
             .env("PAGEWAKE_MASK_KEY", "the key that tests mask with")
+            .env_remove("PAGEWAKE_KEY")
             .env_remove("RUST_LOG")
             .env_remove("RUST_BACKTRACE");
         command

@@ -74,7 +74,7 @@ fn every_command_has_an_example_and_is_completed() {
         let examples = help.split_once("\nExample").map_or("", |(_, rest)| rest);
         assert!(examples.contains(&format!("pagewake {name} ")), "{help}");
         assert!(
-            manual.contains(&format!("| `{name} ")),
+            manual.contains(&format!("| `{name} ")) || manual.contains(&format!("| `{name}` |")),
             "docs/commands.md lacks {name}"
         );
     }

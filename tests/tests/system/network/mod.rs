@@ -2,6 +2,7 @@
 
 mod bank;
 mod commands;
+mod encryption;
 mod failover;
 mod healing;
 mod links;
@@ -46,7 +47,13 @@ fn stores_on_s3(port: u16, at_once: usize) {
         ("bank", bank::on_s3),
         ("idle", healing::an_idle_primary_on_s3_makes_few_requests),
     ];
-    let scenarios = [failover::ON_S3, standby::ON_S3, commands::ON_S3, others];
+    let scenarios = [
+        failover::ON_S3,
+        standby::ON_S3,
+        commands::ON_S3,
+        encryption::ON_S3,
+        others,
+    ];
     place::run_on_s3(port, at_once, scenarios.concat());
 }
 
