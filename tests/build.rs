@@ -12,6 +12,7 @@ fn main() {
         ("has_oracle", is_set("PAGEWAKE_ORACLE_URL")),
         ("has_samples", is_set("PAGEWAKE_SAMPLES")),
         ("can_mount", can_mount()),
+        ("is_root", is_root()),
     ] {
         println!("cargo::rustc-check-cfg=cfg({name})");
         if is_available {
@@ -23,6 +24,11 @@ fn main() {
 fn is_set(variable: &str) -> bool {
     println!("cargo::rerun-if-env-changed={variable}");
     env::var_os(variable).is_some()
+}
+
+fn is_root() -> bool {
+    let probe = Command::new("id").arg("-u").output();
+    probe.is_ok_and(|output| output.stdout == b"0\n")
 }
 
 /// Whether this user can mount a file system in a private namespace, as the full-disk tests do.

@@ -4,13 +4,12 @@
 //! Pagewake and a baseline, such as plain SQLite or a bare NATS publish, in interleaved rounds of
 //! one run, and reports the ratio of their medians. Benchmarks are run in named groups.
 
-#![forbid(unsafe_code)]
-
 mod chart;
 mod etl;
 mod growth;
 mod harness;
 mod network;
+mod processes;
 mod store;
 mod work;
 
@@ -26,6 +25,7 @@ use crate::harness::{AS_COMMAND, Bench, Group, write_peak_memory};
 const USUAL: &[&[Group]] = &[
     store::GROUPS,
     network::GROUPS,
+    processes::GROUPS,
     etl::GROUPS,
     etl::compare::GROUPS,
 ];
@@ -54,10 +54,14 @@ struct Arguments {
     /// Does one piece of the work of the group `growth`
     #[arg(long, hide = true, num_args = 4)]
     work: Option<Vec<String>>,
+    /// Is one process of the group `processes`, on this database
+    #[arg(long, hide = true)]
+    worker: Option<String>,
 }
 
 fn main() -> Result<ExitCode> {
-    if std::env::var_os(AS_COMMAND).is_some() {
+    let is_owner = std::env::args_os().skip(1).eq(["serve"]);
+    if is_owner || std::env::var_os(AS_COMMAND).is_some() {
         let status = pagewake_cli::run(std::env::args_os());
         return write_peak_memory().map(|()| status);
     }
@@ -65,6 +69,9 @@ fn main() -> Result<ExitCode> {
     if let Some(work) = arguments.work {
         growth::work_here(&work)?;
         return write_peak_memory().map(|()| ExitCode::SUCCESS);
+    }
+    if let Some(place) = arguments.worker {
+        return processes::work(&place).map(|()| ExitCode::SUCCESS);
     }
     if let Some(count) = arguments.awaited_round {
         println!("{}", store::awaited_round(count)?);

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use tracing_subscriber::EnvFilter;
 
-const DEFAULT_FILTER: &str = "error,pagewake=warn";
+pub const DEFAULT_FILTER: &str = "error,pagewake=warn";
 /// The target of the command's own messages, which are shown whatever `RUST_LOG` says.
 const COMMAND: &str = "command";
 

@@ -21,6 +21,7 @@ mod maintain;
 mod metrics;
 mod open;
 mod progress;
+mod serve;
 mod sql;
 mod status;
 mod transfer;
@@ -96,13 +97,18 @@ enum Command {
     Crashtest(crashtest::Crashtest),
     /// Print a completion script for a shell
     Completions(completions::Completions),
+    /// Own a store for the processes that use the extension, which starts this by itself
+    #[command(hide = true)]
+    Serve,
 }
 
 /// Runs the command line `arguments`, whose first is the program's name.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     ffi::configure_process();
     let cli = Cli::parse_from(arguments);
-    diagnostics::start(cli.trace_format);
+    if !matches!(cli.command, Command::Serve) {
+        diagnostics::start(cli.trace_format);
+    }
     let serving = cli.metrics.map_or(Ok(()), metrics::serve);
     let outcome = serving.and_then(|()| dispatch(cli.command));
     // A failed command has not closed its store. This drops the last handle to it.
@@ -132,5 +138,6 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Rekey(command) => command.run(),
         Command::Crashtest(command) => command.run(),
         Command::Completions(command) => command.run(Cli::command()),
+        Command::Serve => serve::run(),
     }
 }

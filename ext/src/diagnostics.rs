@@ -1,25 +1,12 @@
 //! Gets the cause of a failure to the user. SQLite passes on only a code.
 
 use std::cell::RefCell;
-use std::io::stderr;
+use std::io::{Write, stderr};
 
 use pagewake_vfs::VfsError;
-use tracing_subscriber::EnvFilter;
 
 thread_local! {
     static LAST_ERROR: RefCell<Option<String>> = const { RefCell::new(None) };
-}
-
-pub fn start() {
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "error,pagewake=warn".into());
-    // The subscriber is this library's own, even in a host that is written in Rust.
-    let _ = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(stderr)
-        .with_ansi(false)
-        .without_time()
-        .log_internal_errors(false)
-        .try_init();
 }
 
 /// Remembers a failure, and prints it unless it is this thread's last one again.
@@ -30,8 +17,9 @@ pub fn report(error: &VfsError) {
     }
     let message = error.to_string();
     let earlier = LAST_ERROR.try_with(|last| last.replace(Some(message.clone())));
-    if earlier.ok().flatten().as_ref() != Some(&message) {
-        tracing::error!(target: "pagewake", "{message}");
+    let is_quiet = std::env::var_os("RUST_LOG").is_some_and(|level| level == "off");
+    if earlier.ok().flatten().as_ref() != Some(&message) && !is_quiet {
+        let _ = stderr().write_all(format!("pagewake: {message}\n").as_bytes());
     }
 }
 

@@ -7,20 +7,20 @@
 //!    only add to its end. A function that was compiled out is null.
 //! 3. A SQL function gets a context that is valid for the call.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
 use std::panic::catch_unwind;
+use std::path::PathBuf;
 use std::ptr;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use libsqlite3_sys::{
     self as sqlite, sqlite3, sqlite3_context, sqlite3_destructor_type, sqlite3_value,
 };
+use pagewake_client::{Answer, Handle, Router, Stores};
 use pagewake_vfs::{ConnectionApi, Registration, Result, SqliteApi, c_string};
 
-use crate::options::HAS_BATCH_ATOMIC;
-use crate::router::Router;
-use crate::{diagnostics, process, stores};
+use crate::{diagnostics, owner, stores};
 
 /// The first release with `sqlite3_uri_key`.
 const OLDEST_SQLITE: c_int = 3_031_000;
@@ -40,7 +40,6 @@ type CreateFunction = unsafe extern "C" fn(
     Option<SqlFunction>,
     Option<unsafe extern "C" fn(*mut sqlite3_context)>,
 ) -> c_int;
-type OptionUsed = unsafe extern "C" fn(*const c_char) -> c_int;
 type Mprintf = unsafe extern "C" fn(*const c_char, ...) -> *mut c_char;
 
 /// Indexes into `sqlite3_api_routines`. `libsqlite3-sys` declares that structure only under a
@@ -51,14 +50,22 @@ enum Routine {
     CreateFunction = 45,
     LibversionNumber = 67,
     Mprintf = 69,
+    ResultDouble = 79,
+    ResultError = 80,
+    ResultInt64 = 83,
     ResultText = 85,
+    UserData = 101,
+    ValueText = 109,
     FileControl = 127,
     VfsFind = 141,
     VfsRegister = 142,
     VfsUnregister = 143,
-    CompileoptionUsed = 161,
+    ContextDbHandle = 149,
+    NextStmt = 152,
     Log = 167,
     DbFilename = 180,
+    StmtBusy = 184,
+    StmtReadonly = 185,
     UriParameter = 189,
     AutoExtension = 192,
     DbCacheflush = 212,
@@ -73,7 +80,13 @@ struct Host {
     create_function: CreateFunction,
     result_text:
         unsafe extern "C" fn(*mut sqlite3_context, *const c_char, c_int, sqlite3_destructor_type),
-
+    result_int64: unsafe extern "C" fn(*mut sqlite3_context, i64),
+    result_double: unsafe extern "C" fn(*mut sqlite3_context, f64),
+    result_error: unsafe extern "C" fn(*mut sqlite3_context, *const c_char, c_int),
+    user_data: unsafe extern "C" fn(*mut sqlite3_context) -> *mut c_void,
+    value_text: unsafe extern "C" fn(*mut sqlite3_value) -> *const c_char,
+    context_db_handle: unsafe extern "C" fn(*mut sqlite3_context) -> *mut sqlite3,
+    db_filename: unsafe extern "C" fn(*mut sqlite3, *const c_char) -> *const c_char,
     _vfs: Arc<Registration>,
 }
 
@@ -122,28 +135,49 @@ unsafe fn install(routines: Routines) -> Result<Host, String> {
                     db_filename: find(routines, Routine::DbFilename)?,
                     db_name: find(routines, Routine::DbName)?,
                     file_control: find(routines, Routine::FileControl)?,
+                    next_stmt: find(routines, Routine::NextStmt)?,
+                    stmt_busy: find(routines, Routine::StmtBusy)?,
+                    stmt_readonly: find(routines, Routine::StmtReadonly)?,
                     txn_state: find(routines, Routine::TxnState)?,
                 }),
             },
         };
         let auto_extension: unsafe extern "C" fn(EntryPoint) -> c_int =
             find(routines, Routine::AutoExtension)?;
-        let option_used = find::<OptionUsed>(routines, Routine::CompileoptionUsed);
-        let has_batch_atomic =
-            option_used.is_ok_and(|used| used(c"ENABLE_BATCH_ATOMIC_WRITE".as_ptr()) != 0);
-        HAS_BATCH_ATOMIC.store(has_batch_atomic, Ordering::Relaxed);
+        let files = Arc::new(Router(Stores::ByPath(stores::find)));
         let host = Host {
             routines_address: routines.addr(),
             create_function: find(routines, Routine::CreateFunction)?,
             result_text: find(routines, Routine::ResultText)?,
-
-            _vfs: Registration::new(api, Some(c"pagewake"), Arc::new(Router))
+            result_int64: find(routines, Routine::ResultInt64)?,
+            result_double: find(routines, Routine::ResultDouble)?,
+            result_error: find(routines, Routine::ResultError)?,
+            user_data: find(routines, Routine::UserData)?,
+            value_text: find(routines, Routine::ValueText)?,
+            context_db_handle: find(routines, Routine::ContextDbHandle)?,
+            db_filename: find(routines, Routine::DbFilename)?,
+            _vfs: Registration::new(api, Some(c"pagewake"), files)
                 .map_err(|error| error.to_string())?,
         };
-        diagnostics::start();
-        process::watch(stores::close_all);
+        owner::look_beside(own_path());
+        libc::atexit(at_exit);
         auto_extension(add_functions);
         Ok(host)
+    }
+}
+
+extern "C" fn at_exit() {
+    let _ = catch_unwind(stores::leave_all);
+}
+
+/// Where this library was loaded from.
+fn own_path() -> Option<PathBuf> {
+    // SAFETY: zeros are a valid answer, and the name in a real one lives as long as the library.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        let is_found = libc::dladdr(own_path as *const c_void, &raw mut found) != 0;
+        (is_found && !found.dli_fname.is_null())
+            .then(|| OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()).into())
     }
 }
 
@@ -166,7 +200,7 @@ pub unsafe extern "C" fn sqlite3_pagewake_init(
                 add_functions(connection, message, routines);
                 pagewake_vfs::check_commits(connection);
             }
-            // The VFS and the stores' threads outlive the connection that loaded them.
+            // The VFS outlives the connection that loaded it.
             return sqlite::SQLITE_OK_LOAD_PERMANENTLY;
         }
         Ok(Ok(_)) => "another copy of SQLite in this process has loaded Pagewake already",
@@ -190,20 +224,29 @@ unsafe extern "C" fn add_functions(
     _: *mut *mut c_char,
     _: Routines,
 ) -> c_int {
-    if let Some(host) = host() {
+    let Some(host) = host() else {
+        return sqlite::SQLITE_OK;
+    };
+    let add = |name: &CStr, data: usize, function: SqlFunction| {
+        let (any_count, flags) = (-1, sqlite::SQLITE_UTF8 | sqlite::SQLITE_DIRECTONLY);
+        let (name, data) = (name.as_ptr(), ptr::without_provenance_mut(data));
         // SAFETY: promise 1. It fails if the function is there already, which is as good.
         unsafe {
             (host.create_function)(
                 connection,
-                c"pagewake_last_error".as_ptr(),
-                0,
-                sqlite::SQLITE_UTF8 | sqlite::SQLITE_DIRECTONLY,
-                ptr::null_mut(),
-                Some(last_error),
+                name,
+                any_count,
+                flags,
+                data,
+                Some(function),
                 None,
                 None,
             )
         };
+    };
+    add(c"pagewake_last_error", 0, last_error);
+    for (index, name) in Answer::NAMES.iter().enumerate() {
+        add(&c_string(&["pagewake_", name].concat()), index, answer);
     }
     sqlite::SQLITE_OK
 }
@@ -217,5 +260,41 @@ unsafe extern "C" fn last_error(
         let text = c_string(&error);
         // SAFETY: promise 3. SQLite copies the text before this returns.
         unsafe { (host.result_text)(context, text.as_ptr(), -1, sqlite::SQLITE_TRANSIENT()) };
+    }
+}
+
+/// The functions that ask the store of the connection's main database.
+unsafe extern "C" fn answer(
+    context: *mut sqlite3_context,
+    count: c_int,
+    values: *mut *mut sqlite3_value,
+) {
+    let Some(host) = host() else { return };
+    // SAFETY: promise 3, which covers `count` values. SQLite copies each text that it is given.
+    unsafe {
+        let text = |text: *const c_char| match text.is_null() {
+            true => "",
+            false => CStr::from_ptr(text).to_str().unwrap_or_default(),
+        };
+        let name = Answer::NAMES[(host.user_data)(context).addr()];
+        let value = |index| text((host.value_text)(*values.add(index)));
+        let arguments: Vec<_> = (0..count as usize).map(value).collect();
+        let main = text((host.db_filename)(
+            (host.context_db_handle)(context),
+            c"main".as_ptr(),
+        ));
+        let answered = catch_unwind(|| match Handle::of(main) {
+            Some(handle) => (handle.answer(name, &arguments)).map_err(|failure| failure.message),
+            None => Err("the connection's main database is in no store".into()),
+        });
+        match answered.unwrap_or_else(|_| Err("a bug in Pagewake caused a panic".into())) {
+            Ok(Answer::Integer(number)) => (host.result_int64)(context, number as i64),
+            Ok(Answer::Real(number)) => (host.result_double)(context, number),
+            Ok(Answer::Text(text)) => {
+                let text = c_string(&text);
+                (host.result_text)(context, text.as_ptr(), -1, sqlite::SQLITE_TRANSIENT());
+            }
+            Err(fault) => (host.result_error)(context, c_string(&fault).as_ptr(), -1),
+        }
     }
 }

@@ -1,152 +1,125 @@
 //! The parameters of a database's URI.
 
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use bytesize::ByteSize;
-use pagewake::{Builder, Cache, internals};
-use pagewake_vfs::{OpenRequest, Result};
+use pagewake_client::NOT_SETTINGS;
+use pagewake_client::protocol::Settings;
+use pagewake_vfs::{OpenRequest, Result, VfsError};
 
-use crate::error::refusal;
-
-/// SQLite's and SQLCipher's. Drivers start their own with an underscore.
-const NOT_OURS: [&str; 6] = ["vfs", "mode", "cache", "key", "hexkey", "textkey"];
 const MAX_SHOWN_NAME_BYTES: usize = 32;
+const KEY_VARIABLE: &str = "PAGEWAKE_KEY";
+/// More than any key file has.
+const MAX_KEY_BYTES: u64 = 2048;
 
-/// Whether the host's SQLite has batch-atomic writes. It is set before the VFS is registered.
-pub static HAS_BATCH_ATOMIC: AtomicBool = AtomicBool::new(false);
-
-#[derive(Clone, Default)]
-pub struct Options {
-    pub read_only: bool,
-    create: bool,
-    /// The URI itself names the VFS, where an `ATTACH` would merely have inherited it.
-    pub names_vfs: bool,
-    pub log: Option<String>,
-    snapshots: Option<String>,
-    takeover: bool,
-    cache_bytes: Option<ByteSize>,
-    lease: Option<Duration>,
-    retain: Option<Duration>,
-    commit_timeout: Option<Duration>,
+fn refusal(message: impl ToString) -> VfsError {
+    VfsError::CannotOpen(message.to_string())
 }
 
-impl Options {
-    pub fn parse(request: &OpenRequest<'_>) -> Result<Self> {
-        let mut options = Self {
-            read_only: request.read_only,
-            create: request.create,
-            ..Self::default()
-        };
-        for (index, (name, value)) in request.parameters.iter().enumerate() {
-            let mut earlier = request.parameters[..index].iter();
-            if !name.starts_with('_') && earlier.any(|(earlier, _)| earlier == name) {
-                return Err(refusal(format_args!("the URI gives {name} twice")));
-            }
-            // An `&` in a password makes the rest of the log's URL look like parameters.
-            let mut rest = request.parameters[index..].iter();
-            let may_be_secret = rest.any(|(name, value)| name.contains('@') || value.contains('@'));
-            options.set(name, value, may_be_secret)?;
+/// The settings for the store in `directory`.
+pub fn parse(directory: &Path, request: &OpenRequest<'_>) -> Result<Settings> {
+    let here = match std::env::current_dir() {
+        Err(cause) if directory.is_relative() => {
+            return Err(refusal(format_args!(
+                "cannot find the working directory: {cause}"
+            )));
         }
-        let for_writers = [
-            ("takeover", options.takeover),
-            ("lease", options.lease.is_some()),
-            ("retain", options.retain.is_some()),
-            ("commit_timeout", options.commit_timeout.is_some()),
-        ];
-        match first_flagged(for_writers).filter(|_| options.read_only) {
-            Some(name) => Err(refusal(format_args!(
-                "{name} cannot be used with a read-only connection"
-            ))),
-            None => Ok(options),
+        here => here.unwrap_or_default(),
+    };
+    let mut settings = Settings {
+        directory: here.join(directory).into(),
+        working_directory: here.into(),
+        key: std::env::var_os(KEY_VARIABLE).map(OsStringExt::into_vec),
+        read_only: request.read_only,
+        create: request.create,
+        ..Settings::default()
+    };
+    for (index, (name, value)) in request.parameters.iter().enumerate() {
+        let mut earlier = request.parameters[..index].iter();
+        if !name.starts_with('_') && earlier.any(|(earlier, _)| earlier == name) {
+            return Err(refusal(format_args!("the URI gives {name} twice")));
         }
+        // An `&` in a password makes the rest of the log's URL look like parameters.
+        let mut rest = request.parameters[index..].iter();
+        let may_be_secret = rest.any(|(name, value)| name.contains('@') || value.contains('@'));
+        set(&mut settings, name, value, may_be_secret)?;
     }
-
-    fn set(&mut self, name: &str, value: &str, may_be_secret: bool) -> Result<()> {
-        let needs = |what: &str| refusal(format_args!("the URI parameter {name} must be {what}"));
-        let time = || humantime::parse_duration(value).map_err(|_| needs("a time such as 2s"));
-        let flag = || match value.to_ascii_lowercase().as_str() {
-            "1" | "true" | "yes" | "on" => Ok(true),
-            "0" | "false" | "no" | "off" => Ok(false),
-            _ => Err(needs("1 or 0")),
-        };
-        self.names_vfs |= name == "vfs";
-        match name {
-            "log" => self.log = Some(value.into()),
-            "snapshots" => self.snapshots = Some(value.into()),
-            "takeover" => self.takeover = flag()?,
-            "cache_bytes" => {
-                self.cache_bytes = Some(value.parse().map_err(|_| needs("a size such as 64MiB"))?)
-            }
-            "lease" => self.lease = Some(time()?),
-            "retain" => self.retain = Some(time()?),
-            "commit_timeout" => self.commit_timeout = Some(time()?),
-            "nolock" | "immutable" if flag()? => {
-                return Err(needs("0: a store tells transactions apart by their locks"));
-            }
-            "nolock" | "immutable" => {}
-            _ if name.starts_with('_') || NOT_OURS.contains(&name) => {}
-            // Ignoring a mistyped `log` would quietly keep the log on this machine's disk.
-            _ => return Err(unknown(name, may_be_secret)),
-        }
-        Ok(())
-    }
-
-    pub fn builder(&self, directory: &Path) -> Builder {
-        let has_batch_atomic = || HAS_BATCH_ATOMIC.load(Ordering::Relaxed);
-        let mut builder = internals::builder_for_host(directory.into(), has_batch_atomic)
-            .create(self.create)
-            .takeover(self.takeover);
-        if let Some(url) = &self.log {
-            builder = builder.log(url);
-        }
-        if let Some(url) = &self.snapshots {
-            builder = builder.snapshots(url);
-        }
-        if let Some(size) = self.cache_bytes {
-            builder = builder.cache(Cache::new(size.as_u64().try_into().unwrap_or(usize::MAX)));
-        }
-        if let Some(lease) = self.lease {
-            builder = builder.lease(lease);
-        }
-        if let Some(retain) = self.retain {
-            builder = builder.retain(retain);
-        }
-        if let Some(timeout) = self.commit_timeout {
-            builder = builder.commit_timeout(timeout);
-        }
-        builder
-    }
-
-    /// A setting other than the log that is given here, and was not given so in `first`.
-    pub fn conflict_with(&self, first: &Self) -> Option<&'static str> {
-        fn differs<T: PartialEq>(given: &Option<T>, first: &Option<T>) -> bool {
-            given.is_some() && given != first
-        }
-        let changes_cache = differs(&self.cache_bytes, &first.cache_bytes);
-        let changes_timeout = differs(&self.commit_timeout, &first.commit_timeout);
-        first_flagged([
-            ("snapshots", differs(&self.snapshots, &first.snapshots)),
-            ("cache_bytes", changes_cache),
-            ("lease", differs(&self.lease, &first.lease)),
-            ("retain", differs(&self.retain, &first.retain)),
-            ("commit_timeout", changes_timeout),
-        ])
+    settings.read_only |= settings.at.is_some();
+    let for_writers = [
+        ("standby", settings.standby),
+        ("takeover", settings.takeover),
+        ("lease", settings.lease.is_some()),
+        ("retain", settings.retain.is_some()),
+    ];
+    match for_writers
+        .iter()
+        .find(|(_, is_given)| *is_given && settings.read_only)
+    {
+        Some((name, _)) => Err(refusal(format_args!(
+            "{name} cannot be used with a read-only connection"
+        ))),
+        None => Ok(settings),
     }
 }
 
-fn first_flagged<const N: usize>(names: [(&'static str, bool); N]) -> Option<&'static str> {
-    names.into_iter().find_map(|(name, is)| is.then_some(name))
+fn set(settings: &mut Settings, name: &str, value: &str, may_be_secret: bool) -> Result<()> {
+    let needs = |what: &str| refusal(format_args!("the URI parameter {name} must be {what}"));
+    let time = || humantime::parse_duration(value).map_err(|_| needs("a time such as 2s"));
+    let flag = || match value.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err(needs("1 or 0")),
+    };
+    match name {
+        "log" => settings.log = Some(value.into()),
+        "snapshots" => settings.snapshots = Some(value.into()),
+        "takeover" => settings.takeover = flag()?,
+        "standby" => settings.standby = flag()?,
+        "at" => settings.at = Some(value.into()),
+        "key_file" => settings.key = Some(read_key(value)?),
+        "linger" => settings.linger = Some(time()?),
+        "cache_bytes" => {
+            let size = value.parse().map_err(|_| needs("a size such as 64MiB"))?;
+            settings.cache_bytes = Some(ByteSize::as_u64(&size));
+        }
+        "lease" => settings.lease = Some(time()?),
+        "retain" => settings.retain = Some(time()?),
+        "commit_timeout" => settings.commit_timeout = Some(time()?),
+        "nolock" | "immutable" if flag()? => {
+            return Err(needs("0: a store tells transactions apart by their locks"));
+        }
+        "nolock" | "immutable" => {}
+        // Drivers start their own with an underscore.
+        _ if name.starts_with('_') || NOT_SETTINGS.contains(&name) => {}
+        // Ignoring a mistyped `log` would quietly keep the log on this machine's disk.
+        _ => return Err(unknown(name, may_be_secret)),
+    }
+    Ok(())
 }
 
-fn unknown(name: &str, may_be_secret: bool) -> pagewake_vfs::VfsError {
+fn read_key(path: &str) -> Result<Vec<u8>> {
+    let mut text = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_KEY_BYTES).read_to_end(&mut text));
+    // The name is left out, since it may be the key itsettings.
+    read.map_err(|cause| {
+        refusal(format_args!(
+            "cannot read the file named by key_file: {cause}"
+        ))
+    })?;
+    Ok(text)
+}
+
+fn unknown(name: &str, may_be_secret: bool) -> VfsError {
     let is_word = name.len() <= MAX_SHOWN_NAME_BYTES
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     let is_shown = is_word && !may_be_secret;
     let shown = if is_shown { name } else { "…" };
     refusal(format_args!(
-        "unknown URI parameter \"{shown}\": there are log, snapshots, mode, takeover, cache_bytes, \
-         lease, retain and commit_timeout. Inside a log's URL, write & as %26"
+        "unknown URI parameter \"{shown}\": there are log, snapshots, key_file, mode, at, \
+         standby, takeover, cache_bytes, lease, retain, commit_timeout and linger. \
+         Inside a log's URL, write & as %26"
     ))
 }

@@ -19,6 +19,29 @@ pub fn sql_crash(input: &[u8]) {
     }
 }
 
+/// The frames between a store's processes. What is read must be written and read again unchanged.
+pub fn message(input: &[u8]) {
+    use pagewake_client::channel::{read_frame, write_frame};
+    use pagewake_client::protocol::{Reply, Request};
+    macro_rules! check {
+        ($kind:ty, $frame:expr) => {
+            let (mut read, mut once, mut twice) = (Vec::new(), Vec::new(), Vec::new());
+            if let Ok((message, at)) = read_frame::<$kind>($frame, &mut read) {
+                write_frame(&mut once, &message, &read[at..]).unwrap();
+                let (again, at) = read_frame::<$kind>(&once[..], &mut read).unwrap();
+                write_frame(&mut twice, &again, &read[at..]).unwrap();
+                // JSON does not keep every fraction exactly.
+                assert!(once == twice || once[8..].starts_with(br#"{"Json""#));
+            }
+        };
+    }
+    let framed = [&(input.len() as u32).to_le_bytes(), &[0; 4], input].concat();
+    for frame in [input, &framed] {
+        check!(Request, frame);
+        check!(Reply, frame);
+    }
+}
+
 /// Job files and step files.
 pub fn job_file(input: &[u8]) {
     if let Err(error) = pagewake_etl::internals::parse_job(input) {
@@ -39,7 +62,8 @@ mod tests {
     #[test]
     fn every_seed_passes_its_target() {
         type Target = fn(&[u8]);
-        let targets: [(&str, Target); 8] = [
+        let targets: [(&str, Target); 9] = [
+            ("message", message),
             ("record", record),
             ("segment", segment),
             ("manifest", manifest),

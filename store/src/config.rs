@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pagewake_recoverylog::{Backend, DataKey, Environment, Machine, runtime};
+use pagewake_recoverylog::{Backend, DataKey, Environment, Machine, Position, runtime};
 use pagewake_vfs::FileSystem;
 
 use crate::cache::Cache;
@@ -97,6 +97,10 @@ pub struct Config {
     pub environment: Arc<dyn Environment>,
     pub backend: Option<Arc<dyn Backend>>,
     pub wrap_files: WrapFiles,
+    /// The process was started only to serve the store to others.
+    pub is_on_demand: bool,
+    /// The epoch of the primary that owned this directory until it ended.
+    pub succeeds: Option<Position>,
     /// Whether the SQLite in use has batch-atomic writes.
     pub has_batch_atomic: fn() -> bool,
 }
@@ -122,8 +126,15 @@ impl Config {
             environment: Arc::new(Machine),
             backend: None,
             wrap_files: Arc::new(|files| files),
+            is_on_demand: false,
+            succeeds: None,
             has_batch_atomic,
         }
+    }
+
+    /// Whether other processes can use the store too. A simulated one is this process's alone.
+    pub fn is_shared(&self) -> bool {
+        self.tuning.timers && self.backend.is_none()
     }
 
     pub fn check(&self) -> Result<()> {

@@ -3,6 +3,8 @@
 //! ```text
 //! pagewake.json   which store this is, and where its log is
 //! lock            held by the primary or standby that uses `pages`
+//! socket          where that process listens for the others
+//! serve.log       its warnings, if the extension has started it
 //! acknowledged    the last record that the log is known to have held
 //! pages/N/        RocksDB; each rebuild takes the next number
 //! log/            the log, unless it is elsewhere
@@ -24,6 +26,9 @@ use crate::error::{Error, Result};
 const IDENTITY: &str = "pagewake.json";
 const LOCK: &str = "lock";
 const ACKNOWLEDGED: &str = "acknowledged";
+const SOCKET: &str = pagewake_client::socket::NAME;
+/// The file of an owner that the extension has started, for its warnings.
+pub const SERVE_LOG: &str = "serve.log";
 const PAGES: &str = "pages";
 const LOG: &str = "log";
 const SCRATCH: &str = "scratch";
@@ -103,7 +108,16 @@ impl Directory {
                     LOCK | LOG | "lost+found" => true,
                     _ => {
                         has_lock
-                            && [IDENTITY, ACKNOWLEDGED, PAGES, SCRATCH, UNFINISHED].contains(&name)
+                            && [
+                                IDENTITY,
+                                ACKNOWLEDGED,
+                                PAGES,
+                                SCRATCH,
+                                UNFINISHED,
+                                SOCKET,
+                                SERVE_LOG,
+                            ]
+                            .contains(&name)
                     }
                 };
                 return match names.iter().find(|name| !is_ours(name)) {

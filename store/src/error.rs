@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use pagewake_client::{Failure, FailureKind};
 use pagewake_recoverylog::{KeyFault, LogError, is_out_of_space};
 use pagewake_vfs::{Cause, VfsError};
 
@@ -70,7 +71,6 @@ impl Error {
     }
 
     /// SQLite's own error, if the failure was SQLite's.
-    #[cfg(feature = "connection")]
     pub fn sqlite(&self) -> Option<&rusqlite::Error> {
         self.0.source.as_ref()?.downcast_ref()
     }
@@ -180,9 +180,12 @@ impl From<VfsError> for Error {
         let kind = match &error {
             VfsError::Failed(cause) | VfsError::Full(cause) => match cause.downcast_ref::<Self>() {
                 Some(ours) => return ours.clone(),
-                None => ErrorKind::Unavailable,
+                None => match cause.downcast_ref::<Failure>() {
+                    Some(theirs) => return theirs.clone().into(),
+                    None => ErrorKind::Unavailable,
+                },
             },
-            VfsError::Busy => ErrorKind::Busy,
+            VfsError::Busy | VfsError::Standby => ErrorKind::Busy,
             VfsError::CannotOpen(_) | VfsError::ReadOnly => ErrorKind::Config,
             VfsError::UncoveredTooLarge { .. } | VfsError::NoBatch | VfsError::NotAtomic => {
                 ErrorKind::Sql
@@ -202,9 +205,41 @@ impl From<Error> for VfsError {
     }
 }
 
+/// Pairs each kind with its form between processes.
+const KINDS: [(ErrorKind, FailureKind); 9] = [
+    (ErrorKind::Config, FailureKind::Config),
+    (ErrorKind::Busy, FailureKind::Busy),
+    (ErrorKind::Fenced, FailureKind::Fenced),
+    (ErrorKind::OutcomeUnknown, FailureKind::OutcomeUnknown),
+    (ErrorKind::Damaged, FailureKind::Damaged),
+    (ErrorKind::Unavailable, FailureKind::Unavailable),
+    (ErrorKind::Full, FailureKind::Full),
+    (ErrorKind::Sql, FailureKind::Sql),
+    (ErrorKind::Closed, FailureKind::Closed),
+];
+
+#[doc(hidden)]
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let pair = KINDS.iter().find(|(kind, _)| *kind == error.kind());
+        (pair.map_or(FailureKind::Unavailable, |pair| pair.1)).saying(error)
+    }
+}
+
+#[doc(hidden)]
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        let kind = match KINDS.iter().find(|(_, kind)| *kind == failure.kind) {
+            Some((kind, _)) => *kind,
+            None if failure.kind == FailureKind::Gone => ErrorKind::Unavailable,
+            None => ErrorKind::Busy,
+        };
+        Self::new(kind, failure)
+    }
+}
+
 /// SQLite reduces every failure of the store to a code such as "disk I/O error". This gets the
 /// cause back, provided that it runs on the thread that made the call, as `?` does.
-#[cfg(feature = "connection")]
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
         let code = error

@@ -1,7 +1,8 @@
 //! For Pagewake's own command, extension, simulator and tests. Nothing here is promised to stay.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use pagewake_recoverylog::file::FileLog;
 
@@ -9,18 +10,20 @@ use pagewake_recoverylog::{Backend, Environment, Position, copy_prefix};
 use pagewake_vfs::FileSystem;
 
 use crate::api::builder::Builder;
+use crate::api::joined::Backing;
+pub use crate::api::on_demand::serve;
 use crate::api::standby::Standby;
 pub use crate::api::status::as_json as status_json;
 use crate::api::store::Store;
-use crate::config::Config;
 pub use crate::config::Tuning;
 use crate::context::StoreContext;
+pub use crate::directory::SERVE_LOG;
 use crate::error::Result;
 use crate::key::Key;
 pub use crate::pages::delta;
 use crate::primary::freeing;
+use crate::primary::state::Primary;
 pub use crate::snapshot::manifest::decode as decode_manifest;
-#[cfg(feature = "connection")]
 pub use crate::tools::contents::Contents;
 
 pub fn tune(mut builder: Builder, tuning: Tuning) -> Builder {
@@ -59,27 +62,30 @@ pub fn with_files(
     builder
 }
 
-/// As [`Store::builder`], for another SQLite than the bundled one.
-pub fn builder_for_host(directory: PathBuf, has_batch_atomic: fn() -> bool) -> Builder {
-    Builder(Config::new(directory, has_batch_atomic))
-}
-
-pub fn primary_files(store: &Store) -> Arc<dyn FileSystem> {
-    store.open.files()
-}
-
-pub fn standby_files(standby: &Standby) -> Arc<dyn FileSystem> {
-    standby.0.files.clone()
+/// The owner's primary. It panics in a process that has joined another.
+fn primary(store: &Store) -> &Primary {
+    match &store.0 {
+        Backing::Owner(owner) => &owner.open.primary,
+        Backing::Joined(_) => panic!("another process owns the store"),
+    }
 }
 
 /// Whether the store has stopped for good, where [`Store::check`] also fails during an outage.
 pub fn check_running(store: &Store) -> Result<()> {
-    store.open.primary.check()
+    match &store.0 {
+        Backing::Owner(owner) => owner.open.primary.check(),
+        Backing::Joined(joined) => Ok(joined.session().state().map(drop)?),
+    }
 }
 
 /// Stops as a killed process would: queued records and dirty pages are lost.
 pub fn crash(store: &Store) {
-    store.open.primary.abandon();
+    primary(store).recorder.shut_down(Duration::MAX);
+    if let Backing::Owner(owner) = &store.0 {
+        let server = owner.server.lock().take();
+        server.iter().for_each(|server| server.dismiss_all());
+        primary(store).abandon();
+    }
 }
 
 /// Replays to the head of the log, on this thread.
@@ -89,7 +95,7 @@ pub fn catch_up(standby: &Standby) -> Result<()> {
 
 /// Does what a primary does when its log is full.
 pub fn free_log_space(store: &Store) -> Result<bool> {
-    freeing::free_log_space(&store.open.primary.context)
+    freeing::free_log_space(&primary(store).context)
 }
 
 /// Makes the file log `to`, as a crash right after position `last` would have left `from`.
@@ -99,7 +105,6 @@ pub fn cut_log(from: &Path, to: &Path, last: Position) -> Result<()> {
 }
 
 /// Refuses what [`Store::import`] would, before any store is opened.
-#[cfg(feature = "connection")]
 pub fn check_import(name: &str, file: &Path) -> Result<()> {
     crate::tools::import::open_source(name, file).map(drop)
 }

@@ -47,12 +47,12 @@ mod key;
 mod pages;
 mod primary;
 mod recovery;
+mod settings;
 mod snapshot;
 mod tools;
 
 pub use api::builder::Builder;
 pub use api::commit::{Commit, Hold};
-#[cfg(feature = "connection")]
 pub use api::connection::{handle::Connection, statement::Statement, transaction::Transaction};
 pub use api::standby::Standby;
 pub use api::status::{Counters, Role, Status};
@@ -63,10 +63,8 @@ pub use error::{Error, ErrorKind, Result};
 pub use key::Key;
 pub use pagewake_recoverylog::Position;
 /// The version of rusqlite that connections are made of.
-#[cfg(feature = "connection")]
 pub use rusqlite;
 pub use tools::entries::{Entries, Entry, EntryKind};
 pub use tools::restore::RestorePoint;
 pub use tools::salvage::Salvaged;
-#[cfg(feature = "connection")]
 pub use tools::verify::Verified;

@@ -17,6 +17,8 @@ pub enum VfsError {
     Busy,
     #[error("the store is open read-only")]
     ReadOnly,
+    #[error("this node is a standby, and cannot write until it has taken over")]
+    Standby,
     #[error("{0}")]
     CannotOpen(String),
     #[error(
@@ -43,7 +45,7 @@ impl VfsError {
     pub(crate) fn code(&self, io_code: c_int) -> c_int {
         match self {
             Self::Busy => sqlite::SQLITE_BUSY,
-            Self::ReadOnly => sqlite::SQLITE_READONLY,
+            Self::ReadOnly | Self::Standby => sqlite::SQLITE_READONLY,
             Self::CannotOpen(_) => sqlite::SQLITE_CANTOPEN,
             Self::UncoveredTooLarge { .. } | Self::Full(_) => sqlite::SQLITE_FULL,
             Self::NoBatch | Self::NotAtomic | Self::Failed(_) => io_code,

@@ -6,6 +6,7 @@
 //!
 //! - [`WriterVfs`] is the primary's file system. It gathers SQLite's writes, and seals them into
 //!   records for a [`Volume`], which keeps them.
+//! - [`Guest`] and [`Feed`] let other processes write and read through a [`WriterVfs`].
 //! - [`ReadOnly`] is a standby's. It shows each database as of its last whole commit.
 //! - [`Registration`] hands either to SQLite, through the functions of a given [`SqliteApi`].
 //! - [`format`] has the layouts of SQLite's journal and WAL.
@@ -23,13 +24,15 @@ mod reader;
 mod traits;
 mod writer;
 
-pub use block::{BLOCK_BYTES, Block, Blocks, ZERO_BLOCK};
+pub use block::{BLOCK_BYTES, Block, Blocks, ZERO_BLOCK, available, pieces};
 pub use error::{Cause, Result, VfsError, remember_error, take_last_error, watch_errors};
 pub use ffi::{ConnectionApi, Registration, SqliteApi, c_string, check_commits};
 pub use reader::{Committed, ReadOnly};
 pub use traits::{
-    Control, File, FileStat, FileSystem, Lock, OpenRequest, Publisher, Region, ShmLock, View,
+    Control, File, FileStat, FileSystem, Intent, Lock, OpenRequest, Publisher, Region, ShmLock,
+    View,
 };
 pub use writer::{
-    Change, Counters, Deferred, Origin, Overlay, Receipt, Ticket, Volume, WriterLimits, WriterVfs,
+    Change, Counters, Deferred, Feed, Guest, Origin, Overlay, Receipt, Ticket, Volume,
+    WAL_READ_SLOTS, WAL_WRITE_SLOT, WriterLimits, WriterVfs, may_copy_out, refuse_ordinary_file,
 };

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 
 use crate::block::{Block, Blocks};
 use crate::error::{Result, VfsError};
@@ -28,6 +29,11 @@ pub trait FileSystem: Send + Sync {
     fn delete(&self, name: &str, durably: bool) -> Result<()>;
     /// Stops the store that has `name`, after a call panicked and may have left it half changed.
     fn poison(&self, _name: &str, _cause: &str) {}
+    /// SQLite is about to sleep before it tries a lock again. Returns true to skip the sleep, and
+    /// spend that time waiting for the lock instead.
+    fn take_pause(&self, _pause: Duration) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,6 +71,18 @@ pub enum Control<'a> {
     Committed,
 }
 
+/// What the statement that begins a transaction is going to do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Intent {
+    /// Or nothing is known.
+    #[default]
+    Read,
+    /// It writes one of the connection's databases.
+    WriteAny,
+    /// It writes, and the connection has no other database.
+    WriteThis,
+}
+
 /// An open file. Dropping it closes it and releases its locks.
 pub trait File: Send {
     /// Returns how many bytes lay inside the file.
@@ -78,6 +96,13 @@ pub trait File: Send {
     }
 
     fn unlock(&mut self, _level: Lock) {}
+
+    /// Whether to call [`Self::note_intent`] before the next shared lock. Finding out takes time.
+    fn asks_intent(&self) -> bool {
+        false
+    }
+
+    fn note_intent(&mut self, _intent: Intent) {}
 
     fn control(&mut self, _control: Control<'_>) -> Result<()> {
         Ok(())

@@ -2,7 +2,7 @@
 
 mod commits;
 mod encryption;
-mod reads;
+pub mod reads;
 mod recovery;
 mod resources;
 pub mod workload;

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use pagewake::Connection;
+use pagewake::{Connection, RestorePoint};
 
 use self::output::Format;
 use self::session::Session;
@@ -41,6 +41,9 @@ pub struct Sql {
     /// Read beside a live primary, on this machine or another
     #[arg(long, conflicts_with_all = Writing::ONLY)]
     read_only: bool,
+    /// Read the store as it was at a position, as `log` lists them, or at an RFC 3339 time
+    #[arg(long, value_name = "POSITION|TIME", conflicts_with_all = Writing::ONLY)]
+    at: Option<RestorePoint>,
     #[command(flatten)]
     writing: Writing,
 }
@@ -55,6 +58,10 @@ fn parse_sql(text: &str) -> Result<String, &'static str> {
 
 impl Sql {
     pub fn run(self) -> Result<()> {
+        if let Some(at) = self.at {
+            let reader = self.writing.locate.builder(&self.store).open_at(at)?;
+            return self.session(reader.connect_to(&self.db)?);
+        }
         if self.read_only {
             let reader = self.writing.locate.open_read_only(&self.store)?;
             return self.session(reader.connect_to(&self.db)?);

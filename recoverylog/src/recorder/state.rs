@@ -110,6 +110,15 @@ impl Recorder {
         }
     }
 
+    /// For how long records have been queued without the log taking any.
+    pub fn stalled_for(&self) -> Duration {
+        let queue = self.queue.lock();
+        match queue.last_position > queue.durable.chain.position {
+            true => (self.environment.uptime()).saturating_sub(queue.stalled_since),
+            false => Duration::ZERO,
+        }
+    }
+
     pub(super) fn note_overdue(&self, position: Position) {
         self.overdue.fetch_max(position.get(), Ordering::AcqRel);
     }

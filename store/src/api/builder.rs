@@ -6,6 +6,9 @@ use std::time::Duration;
 
 use pagewake_recoverylog::Position;
 
+use super::connector::has_batch_atomic;
+use super::joined::Backing;
+use super::owner::take_directory;
 use super::standby::Standby;
 use super::store::Store;
 use crate::cache::Cache;
@@ -13,7 +16,6 @@ use crate::config::{Config, Progress};
 use crate::context::StoreContext;
 use crate::error::{Error, Result};
 use crate::key::{Key, KeyChoice};
-use crate::primary::takeover;
 use crate::tools::entries::{Entries, entries};
 use crate::tools::restore::{RestorePoint, follower_at, restore};
 use crate::tools::salvage::{Salvaged, salvage};
@@ -28,10 +30,6 @@ pub struct Builder(pub(crate) Config);
 impl Store {
     /// Names the store in `directory`.
     pub fn builder(directory: impl Into<PathBuf>) -> Builder {
-        #[cfg(feature = "connection")]
-        use super::connector::has_batch_atomic;
-        #[cfg(not(feature = "connection"))]
-        let has_batch_atomic = || false;
         Builder(Config::new(directory.into(), has_batch_atomic))
     }
 }
@@ -136,17 +134,20 @@ impl Builder {
 
     /// Opens the store as its primary: creates it, or recovers whatever the directory lacks.
     ///
-    /// Beside a live primary this fails with [`Busy`](crate::ErrorKind::Busy). After one that died
-    /// it waits for a network log's lease to lapse.
+    /// If another process has this directory open, it joins that one. Beside a live primary in
+    /// another directory it fails with [`Busy`](crate::ErrorKind::Busy). After one that died it
+    /// waits for a network log's lease to lapse.
     pub fn open(self) -> Result<Store> {
-        takeover::open(self.0).map(Store::new)
+        Backing::open(self.0).map(Store)
     }
 
     /// Follows the log in this store's directory, ready to [take over](Standby::promote).
     pub fn open_standby(self) -> Result<Standby> {
-        let mut context = StoreContext::find(self.0)?;
-        context.lock_directory()?;
-        Standby::start(context)
+        let (context, server) = take_directory(self.0)?;
+        let standby = Standby::start(context)?;
+        standby.keep(server);
+        standby.start_serving();
+        Ok(standby)
     }
 
     /// Follows the log without taking the directory, so it works beside a live primary, on this

@@ -1,6 +1,7 @@
 //! Registers a store's VFS with the bundled SQLite, and opens rusqlite connections on it.
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,7 @@ use rusqlite::{OpenFlags, ffi};
 use crate::error::Result;
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
+const QUEUE_WAIT: Duration = Duration::from_millis(100);
 
 const BUNDLED: SqliteApi = SqliteApi {
     vfs_find: ffi::sqlite3_vfs_find,
@@ -28,6 +30,9 @@ const BUNDLED: SqliteApi = SqliteApi {
         db_filename: ffi::sqlite3_db_filename,
         db_name: ffi::sqlite3_db_name,
         file_control: ffi::sqlite3_file_control,
+        next_stmt: ffi::sqlite3_next_stmt,
+        stmt_busy: ffi::sqlite3_stmt_busy,
+        stmt_readonly: ffi::sqlite3_stmt_readonly,
         txn_state: ffi::sqlite3_txn_state,
     }),
 };
@@ -46,9 +51,10 @@ pub(crate) fn has_batch_atomic() -> bool {
 /// One store's VFS. Each store has its own, which is how `ATTACH` knows where to look.
 pub(crate) struct Connector {
     files: Arc<dyn FileSystem>,
-    /// Made by the first connection. The loadable extension makes none, so its linker can leave the
-    /// bundled SQLite out.
+    /// Made by the first connection.
     registration: Mutex<Option<Arc<Registration>>>,
+    /// Whether this process has made connections of its own, as opposed to serving others'.
+    is_in_use: AtomicBool,
     /// A writer holds this while it waits for SQLite's lock, so that the current writer cannot
     /// starve it by locking again.
     pub turnstile: Mutex<()>,
@@ -59,6 +65,7 @@ impl Connector {
         Arc::new(Self {
             files,
             registration: Mutex::new(None),
+            is_in_use: false.into(),
             turnstile: Mutex::new(()),
         })
     }
@@ -72,8 +79,24 @@ impl Connector {
         Ok(slot.insert(registration).clone())
     }
 
+    pub fn is_in_use(&self) -> bool {
+        self.is_in_use.load(Ordering::SeqCst)
+    }
+
+    /// A connection for the store's own upkeep, which waits for no lock.
+    pub fn connect_briefly(&self, name: &str) -> Result<rusqlite::Connection> {
+        let sqlite = self.open(name, true)?;
+        sqlite.busy_timeout(Duration::ZERO)?;
+        Ok(sqlite)
+    }
+
     /// Unless it may `create` it, a database that the store lacks is refused, not shown as empty.
     pub fn connect(&self, name: &str, create: bool) -> Result<rusqlite::Connection> {
+        self.is_in_use.store(true, Ordering::SeqCst);
+        self.open(name, create)
+    }
+
+    fn open(&self, name: &str, create: bool) -> Result<rusqlite::Connection> {
         // The prefix keeps a name such as `:memory:` or `file:x` an ordinary name.
         let path = format!("./{}", names::database(name)?);
         let mut flags = OpenFlags::default();
@@ -94,7 +117,9 @@ fn wait_for_lock(attempts: i32) -> bool {
         SINCE.set(Instant::now());
     }
     let waited = SINCE.get().elapsed();
-    if waited < Duration::from_micros(200) {
+    if pagewake_client::take_pause(QUEUE_WAIT) {
+        // The next attempt waits in the queue of the process that owns the store.
+    } else if waited < Duration::from_micros(200) {
         std::thread::yield_now();
     } else {
         std::thread::sleep((waited / 8).min(Duration::from_millis(5)));

@@ -2,11 +2,13 @@
 
 pub mod builder;
 pub mod commit;
-#[cfg(feature = "connection")]
 pub mod connection;
-#[cfg(feature = "connection")]
 mod connector;
-#[cfg(feature = "connection")]
+pub mod joined;
+mod local;
+pub mod on_demand;
+mod owner;
+mod serving;
 mod sql_tools;
 pub mod standby;
 pub mod status;

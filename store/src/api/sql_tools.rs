@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::builder::Builder;
+use super::joined::Backing;
 use super::standby::Standby;
 use super::store::Store;
 use crate::context::StoreContext;
@@ -30,8 +31,17 @@ impl Store {
         // Rolls back what an import that was cut short left behind.
         self.connect_to(name)?
             .query_row("PRAGMA schema_version", [], |_| Ok(()))?;
-
-        import(&self.open, name, source)
+        let owner = match &self.0 {
+            Backing::Owner(owner) => owner,
+            Backing::Joined(joined) => return joined.import(name, source),
+        };
+        let context = &owner.open.primary.context;
+        import(
+            &context.directory,
+            &context.config.progress,
+            source,
+            |next| owner.open.vfs.load(name, next),
+        )
     }
 }
 

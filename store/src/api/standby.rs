@@ -9,8 +9,11 @@ use pagewake_recoverylog::{Bookmark, LogError, Position, catch_panic};
 use pagewake_vfs::{Publisher, ReadOnly, View};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-#[cfg(feature = "connection")]
 use super::connector::Connector;
+use super::joined::Backing;
+use super::owner::Owner;
+use super::serving::node::{Follows, Node};
+use super::serving::server::Server;
 use super::status::{Role, Status};
 use super::store::Store;
 use crate::context::StoreContext;
@@ -18,6 +21,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::gauges;
 use crate::pages::page_store::PageStore;
 use crate::pages::version::Version;
+use crate::primary::open::OpenPrimary;
 use crate::primary::takeover::{self, Claim, LOCK_POLL, OUTAGE_PAUSE};
 use crate::primary::watch::{Verdict, Watch};
 use crate::recovery::follower::Follower;
@@ -38,8 +42,8 @@ pub struct Standby(pub(crate) Arc<Following>);
 
 pub(crate) struct Following {
     shared: Arc<Shared>,
-    pub files: Arc<ReadOnly>,
-    #[cfg(feature = "connection")]
+    /// Serves other processes, and passes to the store on promotion.
+    pub server: Mutex<Option<Server>>,
     pub connector: Arc<Connector>,
 }
 
@@ -97,13 +101,32 @@ impl Standby {
             is_stopping: AtomicBool::new(false),
             moved: Condvar::new(),
         });
-        let files = Arc::new(ReadOnly::new(shared.clone()));
         Self(Arc::new(Following {
-            #[cfg(feature = "connection")]
-            connector: Connector::new(files.clone()),
+            connector: Connector::new(Arc::new(ReadOnly::new(shared.clone()))),
             shared,
-            files,
+            server: Mutex::default(),
         }))
+    }
+
+    pub(crate) fn context(&self) -> &StoreContext {
+        &self.0.shared.context
+    }
+
+    /// Takes the server of its directory, whose clients wait until [`Self::start_serving`].
+    pub(crate) fn keep(&self, server: Option<Server>) {
+        *self.0.server.lock() = server;
+    }
+
+    pub(crate) fn start_serving(&self) {
+        if let Some(server) = &*self.0.server.lock() {
+            server.serve(Node::Following(self.0.shared.clone()));
+        }
+    }
+
+    /// Whether the log shows a primary that has not closed.
+    pub(crate) fn knows_a_primary(&self) -> bool {
+        let tip = self.0.shared.tip();
+        !tip.is_start() && !tip.chain.closed
     }
 
     /// The position that a new transaction sees.
@@ -137,7 +160,7 @@ impl Standby {
 
     /// Fails if the standby has stopped following. It does no I/O.
     pub fn check(&self) -> Result<()> {
-        self.0.shared.page_store()?.check()
+        self.0.shared.check()
     }
 
     /// Writes a database, as of its last commit, to a new plain SQLite file. Returns its size.
@@ -148,9 +171,7 @@ impl Standby {
 
     /// Positions and sizes. It asks the log and the snapshots' place for theirs.
     pub fn status(&self) -> Result<Status> {
-        let shared = &self.0.shared;
-        let tip = shared.published.lock().tip;
-        Status::gather(&shared.context, self.view()?, tip, shared.role)
+        self.0.shared.status()
     }
 
     /// Blocks until the primary closes or its lease lapses, then takes over. Of several standbys
@@ -166,7 +187,8 @@ impl Standby {
         }
         shared.is_stopping.store(true, Ordering::Relaxed);
         let mut slot = shared.follower.lock();
-        let promoted = shared.promote(&mut slot);
+        let owner = |open| Backing::Owner(Owner::new(open, self.0.server.lock().take()));
+        let promoted = shared.promote(&mut slot).map(owner).map(Store);
         let ending = Error::new(
             ErrorKind::Closed,
             "this standby has become the primary: connect to it again",
@@ -178,7 +200,7 @@ impl Standby {
     /// Stops following. Clones and connections that remain fail from then on, and so does a
     /// [`promote`](Self::promote) that is waiting.
     pub fn close(self) -> Result<()> {
-        self.0.shared.close()
+        self.0.close()
     }
 
     pub(crate) fn view(&self) -> Result<Arc<Version>> {
@@ -186,16 +208,29 @@ impl Standby {
     }
 
     pub(crate) fn catch_up(&self) -> Result<()> {
-        let shared = &self.0.shared;
-        let mut slot = shared.follower.lock();
-        let follower = slot.as_mut().ok_or(LogError::Closed)?;
-        shared.follow_to_head(follower, Duration::ZERO, &|| false)
+        self.0.shared.catch_up()
     }
 }
 
-impl Shared {
-    fn page_store(&self) -> Result<Arc<PageStore>> {
-        self.published.lock().page_store.clone()
+impl Following {
+    fn close(&self) -> Result<()> {
+        let server = self.server.lock().take();
+        server.iter().for_each(Server::stop);
+        self.shared.close()
+    }
+}
+
+impl Follows for Shared {
+    fn context(&self) -> &Arc<StoreContext> {
+        &self.context
+    }
+
+    fn role(&self) -> Role {
+        self.role
+    }
+
+    fn tip(&self) -> Bookmark {
+        self.published.lock().tip
     }
 
     fn lag(&self) -> Duration {
@@ -204,6 +239,31 @@ impl Shared {
         let now = self.context.config.environment.now();
         let age = now.duration_since(written);
         (published.last_at_head.elapsed()).min(age.unwrap_or_default())
+    }
+
+    fn check(&self) -> Result<()> {
+        self.page_store()?.check()
+    }
+
+    fn view(&self) -> Result<Arc<dyn View>> {
+        Ok(self.page_store()?.view()?)
+    }
+
+    fn status(&self) -> Result<Status> {
+        let tip = self.tip();
+        Status::gather(&self.context, self.page_store()?.view()?, tip, self.role)
+    }
+
+    fn catch_up(&self) -> Result<()> {
+        let mut slot = self.follower.lock();
+        let follower = slot.as_mut().ok_or(LogError::Closed)?;
+        self.follow_to_head(follower, Duration::ZERO, &|| false)
+    }
+}
+
+impl Shared {
+    fn page_store(&self) -> Result<Arc<PageStore>> {
+        self.published.lock().page_store.clone()
     }
 
     fn publish(&self, follower: &Follower) {
@@ -239,7 +299,7 @@ impl Shared {
         Ok(())
     }
 
-    fn promote(&self, slot: &mut Option<Follower>) -> Result<Store> {
+    fn promote(&self, slot: &mut Option<Follower>) -> Result<OpenPrimary> {
         let (mut permit, mut watch) = (None, Watch::default());
         loop {
             self.page_store()?;
@@ -266,7 +326,7 @@ impl Shared {
             match attempt() {
                 Ok(Some(handed)) => {
                     let (follower, permit) = slot.take().zip(permit).ok_or(LogError::Closed)?;
-                    return takeover::start(follower, permit, handed).map(Store::new);
+                    return takeover::start(follower, permit, handed);
                 }
                 Ok(None) => {}
                 // If a handoff of unknown outcome lands later, it is treated like another writer's.
@@ -339,7 +399,7 @@ impl Publisher for Shared {
 
 impl Drop for Following {
     fn drop(&mut self) {
-        if let Err(error) = self.shared.close() {
+        if let Err(error) = self.close() {
             tracing::debug!(%error, "the standby did not close cleanly");
         }
     }

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use chrono::{DateTime, SecondsFormat, Utc};
 use pagewake_recoverylog::{Bookmark, Position};
 use pagewake_vfs::Committed;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::context::StoreContext;
@@ -14,7 +15,7 @@ use crate::pages::version::Version;
 use crate::snapshot::retention::{Retention, bookmarks, horizon};
 
 /// How a store is open.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display, Serialize, Deserialize)]
 #[display("{}", format!("{self:?}").to_lowercase())]
 #[non_exhaustive]
 pub enum Role {
@@ -27,7 +28,7 @@ pub enum Role {
 }
 
 /// Positions and sizes of a store.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Status {
     /// The role of the node that gives this status.
@@ -64,7 +65,7 @@ pub struct Status {
 }
 
 /// Running totals of one primary.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Counters {
     /// Commit points that SQLite has reached.

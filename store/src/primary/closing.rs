@@ -56,6 +56,17 @@ impl Primary {
         let _no_snapshot = self.snapshots.snapshotter.lock();
         self.check()?;
         self.flush()?;
+        self.log_close()
+    }
+
+    /// For a process that is about to end, and whose directory is no longer its own.
+    pub fn log_close_without_flush(&self) {
+        if let Err(error) = self.log_close() {
+            tracing::debug!(%error, "cannot tell the log that this primary has ended");
+        }
+    }
+
+    fn log_close(&self) -> Result<()> {
         // The error stops the page store in the same step, so no record can follow this one.
         let stopped = self.page_store.change(|version| {
             self.push(version, Body::Close(Close {}))

@@ -11,7 +11,7 @@ mod observer;
 pub mod open;
 mod shipping;
 mod snapshots;
-mod state;
+pub mod state;
 pub mod takeover;
 mod volume;
 pub mod waiting;

@@ -82,8 +82,13 @@ impl Primary {
     }
 
     pub(super) fn has_lease(&self) -> bool {
-        let now = || self.context.uptime();
-        self.lease.as_ref().is_none_or(|term| term.covers(now()))
+        self.keeps_lease_for(Duration::ZERO)
+    }
+
+    /// Whether no other primary can have taken over before `time` has passed.
+    pub fn keeps_lease_for(&self, time: Duration) -> bool {
+        let then = || self.context.uptime() + time;
+        self.lease.as_ref().is_none_or(|term| term.covers(then()))
     }
 
     pub(super) fn check_lease(&self) -> Result<()> {

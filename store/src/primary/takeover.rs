@@ -65,12 +65,17 @@ pub fn prepare(context: &StoreContext, claim: Claim) -> Result<WritePermit> {
 
 /// Opens a store as its primary. It takes over, unless a live primary stands in the way.
 pub fn open(config: Config) -> Result<OpenPrimary> {
-    let claim = match config.takeover {
+    let mut context = StoreContext::find(config)?;
+    context.lock_directory()?;
+    open_locked(context)
+}
+
+/// As [`open`], with the directory locked already.
+pub fn open_locked(context: StoreContext) -> Result<OpenPrimary> {
+    let claim = match context.config.takeover {
         true => Claim::Now,
         false => Claim::IfFree,
     };
-    let mut context = StoreContext::find(config)?;
-    context.lock_directory()?;
     // First, so that a live primary on a file log is refused before any recovery.
     let permit = prepare(&context, claim)?;
     let mut follower = Follower::recover(Arc::new(context))?;
@@ -84,7 +89,16 @@ fn contend(follower: &mut Follower, claim: Claim) -> Result<HandedOff> {
     let environment = &context.config.environment;
     let mut answered_at = environment.uptime();
     loop {
+        let has_ended =
+            |follower: &Follower| context.config.succeeds == Some(follower.tip().chain.epoch);
         let verdict = match claim {
+            // The primary has let go of this very directory, so its lease need not be waited for.
+            Claim::IfFree if has_ended(follower) => {
+                (follower.catch_up()).map(|()| match has_ended(follower) {
+                    true => Verdict::Free,
+                    false => Verdict::Silent,
+                })
+            }
             Claim::Now => follower.catch_up().map(|()| Verdict::Free),
             Claim::IfFree => watch.look(follower, &mut |_| {}),
         };

@@ -19,6 +19,12 @@ thread_local! {
     /// The VFS cannot see where a call begins. Unless it is told, it counts from the transaction's
     /// start.
     static IS_IN_CALL: Cell<bool> = const { Cell::new(false) };
+    static OWN_TIMEOUT: Cell<Option<Duration>> = const { Cell::new(None) };
+}
+
+/// Gives this thread, which serves another process, that one's timeout in place of the store's.
+pub fn limit_calls(timeout: Duration) {
+    OWN_TIMEOUT.set(Some(timeout));
 }
 
 /// Resets this thread's timeout, so that its next waits get all of it.
@@ -56,7 +62,8 @@ impl Primary {
     pub(super) fn with_time_left<T>(&self, wait: impl FnOnce(Duration) -> T) -> T {
         let config = &self.context.config;
         let start = config.environment.uptime();
-        let outcome = wait(config.commit_timeout.saturating_sub(WAITED.get()));
+        let timeout = OWN_TIMEOUT.get().unwrap_or(config.commit_timeout);
+        let outcome = wait(timeout.saturating_sub(WAITED.get()));
         WAITED.set(WAITED.get() + config.environment.uptime().saturating_sub(start));
         outcome
     }

@@ -128,6 +128,14 @@ impl SnapshotRepository {
         })
     }
 
+    /// Whether the log points to `url`.
+    pub fn is_chosen(log: &dyn Backend, url: &str) -> Result<bool> {
+        let Some(pointer) = Self::beside(log)?.pointer()? else {
+            return Ok(false);
+        };
+        Ok(Location::parse_or_recall(url, Some(&pointer.url))?.to_stored() == pointer.url)
+    }
+
     /// Makes the log point to `url`.
     pub fn choose(log: &dyn Backend, url: &str, store: StoreId) -> Result<()> {
         let beside = Self::beside(log)?;

@@ -11,9 +11,8 @@ use pagewake_vfs::{Committed, View, names};
 use super::copying::{Copying, PIECE_BYTES};
 use crate::config::ProgressFn;
 use crate::error::{Error, Result};
-use crate::pages::version::Version;
 
-pub fn export(view: Arc<Version>, name: &str, file: &Path, report: &ProgressFn) -> Result<u64> {
+pub fn export(view: Arc<dyn View>, name: &str, file: &Path, report: &ProgressFn) -> Result<u64> {
     let name = names::database(name)?;
     if view.stat(name).is_none() && name != names::MAIN {
         return Err(names::missing(name).into());

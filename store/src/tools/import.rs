@@ -10,15 +10,24 @@ use rusqlite::backup::{Backup, StepResult};
 use rusqlite::{ErrorCode, OpenFlags};
 
 use super::copying::{Copying, PIECE_BYTES};
+use crate::config::ProgressFn;
+use crate::directory::Directory;
 use crate::error::{Error, Result};
-use crate::primary::open::OpenPrimary;
 
 /// A plain SQLite file that has been checked, and a connection that keeps it from changing.
-type Source = (Option<rusqlite::Connection>, PathBuf);
+pub type Source = (Option<rusqlite::Connection>, PathBuf);
 
-/// Returns the size of the database.
-pub fn import(store: &OpenPrimary, name: &str, (source, path): Source) -> Result<u64> {
-    let scratch = store.primary.context.directory.scratch()?;
+/// Gives a database piece by piece, and then an empty piece.
+type Pieces<'a> = &'a mut dyn FnMut() -> Result<Vec<u8>, VfsError>;
+
+/// Has `load` write the database into the store in `directory`, and returns its size.
+pub fn import(
+    directory: &Directory,
+    progress: &ProgressFn,
+    (source, path): Source,
+    load: impl FnOnce(Pieces<'_>) -> Result<(), VfsError>,
+) -> Result<u64> {
+    let scratch = directory.scratch()?;
     let (source, path) = match source {
         Some(source) => (source, path),
         None => recover_copy(&path, scratch.path())?,
@@ -38,8 +47,8 @@ pub fn import(store: &OpenPrimary, name: &str, (source, path): Source) -> Result
     let path = if mode == "wal" { merged } else { path };
     let input = File::open(&path).map_err(Error::io("read", &path))?;
     let size = input.metadata().map_err(Error::io("read", &path))?.len();
-    let mut copying = Copying::new(&store.primary.context.config.progress, size);
-    store.vfs.load(name, || {
+    let mut copying = Copying::new(progress, size);
+    load(&mut || {
         let mut piece = Vec::with_capacity(PIECE_BYTES);
         let read = (&input).take(PIECE_BYTES as u64).read_to_end(&mut piece);
         copying.advance(read.map_err(|cause| VfsError::from(Error::io("read", &path)(cause)))?);

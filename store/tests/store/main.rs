@@ -16,6 +16,7 @@ mod holds;
 mod in_place;
 mod pipelining;
 mod salvage;
+mod sharing;
 mod snapshots;
 mod still_sqlite;
 mod support;

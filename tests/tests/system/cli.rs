@@ -90,11 +90,11 @@ fn an_acknowledged_commit_survives_sigkill_and_the_loss_of_the_directory() {
 }
 
 #[test]
-fn a_live_writer_can_be_read_but_not_joined() {
+fn a_live_writer_can_be_read_but_only_joined_in_its_own_directory() {
     let sandbox = Sandbox::new();
     let mut writer = live_writer(&sandbox, &["sql", "s", "--log", "file://log"], TABLE);
     let holder = format!("already open for writes by process {}", writer.id());
-    sandbox.fails(&["sql", "s", "SELECT 1"], 1, &holder);
+    assert_eq!(sandbox.ok(&["sql", "s", "SELECT 1"]), "1\n");
     sandbox.fails(
         &["sql", "other", "--log", "file://log", "SELECT 1"],
         1,

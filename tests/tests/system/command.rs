@@ -30,6 +30,7 @@ impl Sandbox {
             .current_dir(&self.0)
             .env("PAGEWAKE_MASK_KEY", "the key that tests mask with")
             .env_remove("PAGEWAKE_KEY")
+            .env("PAGEWAKE_COMMAND", PAGEWAKE)
             .env_remove("RUST_LOG")
             .env_remove("RUST_BACKTRACE");
         command

@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use libsqlite3_sys::{self as sqlite, sqlite3, sqlite3_vfs};
+use libsqlite3_sys::{self as sqlite, sqlite3, sqlite3_stmt, sqlite3_vfs};
 
 use crate::error::{self, Result, VfsError};
 
@@ -41,6 +41,9 @@ pub struct ConnectionApi {
     pub db_name: unsafe extern "C" fn(*mut sqlite3, c_int) -> *const c_char,
     pub file_control:
         unsafe extern "C" fn(*mut sqlite3, *const c_char, c_int, *mut c_void) -> c_int,
+    pub next_stmt: unsafe extern "C" fn(*mut sqlite3, *mut sqlite3_stmt) -> *mut sqlite3_stmt,
+    pub stmt_busy: unsafe extern "C" fn(*mut sqlite3_stmt) -> c_int,
+    pub stmt_readonly: unsafe extern "C" fn(*mut sqlite3_stmt) -> c_int,
     pub txn_state: unsafe extern "C" fn(*mut sqlite3, *const c_char) -> c_int,
 }
 

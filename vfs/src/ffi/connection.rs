@@ -15,6 +15,7 @@ use libsqlite3_sys::{self as sqlite, sqlite3, sqlite3_file};
 
 use super::api::{ConnectionApi, SqliteApi};
 use crate::error::{Result, VfsError};
+use crate::traits::Intent;
 
 /// After `main` and `temp`.
 pub(super) const FIRST_ATTACHED: c_int = 2;
@@ -74,6 +75,32 @@ pub(super) unsafe fn has_attached_file(
             connection.is_file(name) && is_outside(file)
         })
     }
+}
+
+/// What the connection's running statements do.
+///
+/// # Safety
+/// `connection` is in a call on this thread, or null.
+pub(super) unsafe fn intent(connection: *mut sqlite3) -> Intent {
+    let Some((_, calls)) = API.get().filter(|_| !connection.is_null()) else {
+        return Intent::Read;
+    };
+    // SAFETY: promise 6. No statement is finalized meanwhile.
+    unsafe {
+        let mut statement = (calls.next_stmt)(connection, ptr::null_mut());
+        while !statement.is_null() {
+            if (calls.stmt_readonly)(statement) == 0 && (calls.stmt_busy)(statement) != 0 {
+                let is_alone = (calls.db_name)(connection, FIRST_ATTACHED).is_null()
+                    && (calls.db_filename)(connection, c"temp".as_ptr()).is_null();
+                return match is_alone {
+                    true => Intent::WriteThis,
+                    false => Intent::WriteAny,
+                };
+            }
+            statement = (calls.next_stmt)(connection, statement);
+        }
+    }
+    Intent::Read
 }
 
 /// Its methods need promise 6.

@@ -102,14 +102,19 @@ unsafe fn with_file(
         .guard(io_code, || done(call(&mut *open.file)))
 }
 
-/// Whether the connection has attached a database that is not in the same store as `slot`.
+/// Comes before a lock that may begin a transaction. Returns whether the connection has attached a
+/// database that is not in the same store as `slot`.
 ///
 /// # Safety
 /// As for [`with_file`].
-unsafe fn has_outside_file(slot: *mut sqlite3_file) -> bool {
+unsafe fn before_shared_lock(slot: *mut sqlite3_file) -> bool {
     // SAFETY: the caller's promise. Promise 4 gave the connection.
     unsafe {
         let connection = (*slot.cast::<OpenFile>()).connection;
+        if (*slot.cast::<OpenFile>()).file.asks_intent() {
+            let intent = connection::intent(connection);
+            (*slot.cast::<OpenFile>()).file.note_intent(intent);
+        }
         connection::has_attached_file(connection, |file| store_of(file) != store_of(slot))
     }
 }
@@ -221,7 +226,7 @@ fn lock_level(level: c_int) -> Lock {
 unsafe extern "C" fn lock(slot: *mut sqlite3_file, level: c_int) -> c_int {
     // SAFETY: promise 1.
     let (may_copy_out, open) = unsafe {
-        let may_copy_out = level == sqlite::SQLITE_LOCK_SHARED && has_outside_file(slot);
+        let may_copy_out = level == sqlite::SQLITE_LOCK_SHARED && before_shared_lock(slot);
         (may_copy_out, &mut *slot.cast::<OpenFile>())
     };
     open.opened_at.guard(sqlite::SQLITE_IOERR_LOCK, || {
@@ -360,7 +365,7 @@ unsafe extern "C" fn shm_lock(
     let slots = first as usize..(first + count) as usize;
     // SAFETY: promise 1.
     unsafe {
-        let may_copy_out = lock == ShmLock::Shared && has_outside_file(slot);
+        let may_copy_out = lock == ShmLock::Shared && before_shared_lock(slot);
         with_file(slot, sqlite::SQLITE_IOERR_SHMLOCK, |file| {
             locking(may_copy_out, || file.shm_lock(slots, lock))
         })

@@ -27,7 +27,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libsqlite3_sys as sqlite;
-use parking_lot::Mutex;
+use parking_lot::RwLock;
 
 pub use self::api::{ConnectionApi, SqliteApi, c_string};
 pub use self::commit_hook::check_commits;
@@ -66,12 +66,12 @@ impl Registration {
                     // SAFETY: a spare entry is valid, not registered, and has no open file.
                     unsafe {
                         (*spare.as_ptr()).vfs = vfs;
-                        *(*spare.as_ptr()).context.lock() = context;
+                        *(*spare.as_ptr()).context.write() = context;
                     }
                     spare
                 }
                 None => {
-                    let context = Mutex::new(context);
+                    let context = RwLock::new(context);
                     Box::leak(Box::new(Entry { vfs, context })).into()
                 }
             };

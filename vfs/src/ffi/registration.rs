@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
 use libsqlite3_sys::sqlite3_vfs;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::api::SqliteApi;
 use crate::traits::FileSystem;
@@ -15,7 +15,8 @@ use crate::traits::FileSystem;
 #[repr(C)]
 pub(super) struct Entry {
     pub vfs: sqlite3_vfs,
-    pub context: Mutex<Context>,
+    /// Readers never wait for each other, so a fork cannot leave the child waiting for one.
+    pub context: RwLock<Context>,
 }
 
 #[derive(Clone)]
@@ -28,7 +29,7 @@ pub(super) struct Context {
 
 pub(super) struct EntryPointer(pub NonNull<Entry>);
 
-// SAFETY: an entry is never freed. Its context is behind a mutex, and its `vfs` is written only by
+// SAFETY: an entry is never freed. Its context is behind a lock, and its `vfs` is written only by
 // SQLite under its own mutex, or by us while it is not registered.
 unsafe impl Send for EntryPointer {}
 

@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use libsqlite3_sys::{self as sqlite, sqlite3_file, sqlite3_vfs};
 
@@ -49,7 +50,7 @@ pub(super) fn describe(name: *const c_char, system_file_bytes: c_int) -> sqlite3
 /// `vfs` is a registered pointer (promise 2).
 unsafe fn context(vfs: *mut sqlite3_vfs) -> Context {
     // SAFETY: every registered VFS is the start of an `Entry`, and entries are never freed.
-    unsafe { (*vfs.cast::<Entry>()).context.lock().clone() }
+    unsafe { (*vfs.cast::<Entry>()).context.read().clone() }
 }
 
 /// # Safety
@@ -179,6 +180,17 @@ unsafe extern "C" fn full_pathname(
     }
 }
 
+unsafe extern "C" fn sleep(vfs: *mut sqlite3_vfs, micros: c_int) -> c_int {
+    let pause = Duration::from_micros(micros.try_into().unwrap_or(0));
+    // SAFETY: promise 2.
+    unsafe {
+        match context(vfs).registration.upgrade() {
+            Some(registration) if registration.files.take_pause(pause) => micros,
+            _ => system_sleep(vfs, micros),
+        }
+    }
+}
+
 /// Defines methods that hand the call to the operating system's VFS.
 macro_rules! delegate {
     ($($name:ident = $method:ident($($argument:ident: $kind:ty),*) -> $output:ty, else $absent:expr;)*) => {$(
@@ -200,7 +212,7 @@ delegate! {
     dl_sym = xDlSym(library: *mut c_void, symbol: *const c_char) -> Symbol, else None;
     dl_close = xDlClose(library: *mut c_void) -> (), else ();
     randomness = xRandomness(length: c_int, out: *mut c_char) -> c_int, else 0;
-    sleep = xSleep(micros: c_int) -> c_int, else 0;
+    system_sleep = xSleep(micros: c_int) -> c_int, else 0;
     current_time = xCurrentTime(out: *mut f64) -> c_int, else sqlite::SQLITE_ERROR;
     current_time_int64 = xCurrentTimeInt64(out: *mut i64) -> c_int, else sqlite::SQLITE_ERROR;
     last_error = xGetLastError(capacity: c_int, out: *mut c_char) -> c_int, else 0;

@@ -46,6 +46,16 @@ impl Committed {
         Self::resuming(view, name, None)
     }
 
+    /// The same database in another view, without reading its WAL from the start again.
+    pub fn in_view(&self, view: Arc<dyn View>) -> Result<Self> {
+        let is_not_older = self.view.version() <= view.version();
+        Self::resuming(view, &self.name, self.index().filter(|_| is_not_older))
+    }
+
+    pub fn view(&self) -> &Arc<dyn View> {
+        &self.view
+    }
+
     /// `earlier` must come from a view that is not newer than this one.
     pub(super) fn resuming(
         view: Arc<dyn View>,

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use super::frames::Frames;
 use super::locks::Locks;
+use super::turns::Turns;
 use super::volume::Ticket;
 use crate::names;
 
@@ -17,6 +18,7 @@ pub struct Database {
     pub frames: Mutex<Frames>,
     pub last_commit: LastCommit,
     pub locks: Mutex<Locks>,
+    pub turns: Turns,
     /// The count of seals at the last write that may have decided a commit.
     pub decided_at: Mutex<Option<u64>>,
 }
@@ -30,6 +32,7 @@ impl Database {
             frames: Mutex::default(),
             last_commit: LastCommit::new(last_commit),
             locks: Mutex::default(),
+            turns: Turns::default(),
             decided_at: Mutex::default(),
         }
     }

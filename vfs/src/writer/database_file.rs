@@ -86,7 +86,9 @@ impl DatabaseFile {
     }
 
     fn take_lock(&mut self, level: Lock) -> Result<()> {
-        self.database.locks.lock().lock(&mut self.held, level)
+        let starts_writing = level == Lock::Reserved && self.held.level < level;
+        let mut locks = self.database.locks.lock();
+        locks.take_here(starts_writing, |locks| locks.lock(&mut self.held, level))
     }
 
     fn release_lock(&mut self, level: Lock) {
@@ -362,7 +364,10 @@ impl File for DatabaseFile {
             _ if is_write_lock && was_reading => self.vfs.volume.begin_writing()?,
             _ => self.vfs.volume.check()?,
         }
-        (self.database.locks.lock()).lock_slots(&mut self.held, slots, lock)?;
+        let starts_writing = is_write_lock && was_reading && lock == ShmLock::Exclusive;
+        (self.database.locks.lock()).take_here(starts_writing, |locks| {
+            locks.lock_slots(&mut self.held, slots, lock)
+        })?;
         if begins_reading {
             self.read_state.after_wal_lock(&self.vfs, &self.database)?;
         } else if was_reading && !self.held.is_reading_wal() {

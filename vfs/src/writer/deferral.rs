@@ -34,6 +34,11 @@ pub fn locking<T>(has_outside_file: bool, lock: impl FnOnce() -> T) -> T {
     lock()
 }
 
+/// Whether the connection that is taking a lock has a file outside the store.
+pub fn may_copy_out() -> bool {
+    MAY_COPY_OUT.get()
+}
+
 /// Runs `work`, and returns the waits that it skipped in the file system with the id `vfs`.
 pub fn deferring<T>(vfs: usize, work: impl FnOnce() -> T) -> (T, Deferred) {
     let outer = DEFERRAL.replace(Some(Deferral {

@@ -33,7 +33,7 @@ impl JournalFile {
 
 /// An ordinary file's journal would name a super-journal that its own VFS cannot see. After a
 /// crash SQLite would take that for a commit, and leave the file half written.
-fn refuse_ordinary_file(entry: &[u8]) -> Result<()> {
+pub fn refuse_ordinary_file(entry: &[u8]) -> Result<()> {
     let journal = String::from_utf8_lossy(entry.strip_suffix(b"\0").unwrap_or(entry));
     let is_on_disk = || std::fs::metadata(&*journal).is_ok_and(|found| found.len() > 0);
     if journal.starts_with('/') && is_on_disk() {

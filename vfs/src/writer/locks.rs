@@ -1,5 +1,5 @@
-//! File locks and the WAL index of one database. Only one process writes a store, so both are
-//! plain memory.
+//! File locks and the WAL index of one database. Other processes take their locks through the
+//! one that owns the store, so both are plain memory.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
@@ -18,6 +18,10 @@ pub struct Locks {
     pub reserved: bool,
     /// A writer has, or waits for, the exclusive lock. No new reader gets in.
     blocks_readers: bool,
+    /// A writer in another process has the next turn.
+    pub is_promised: bool,
+    /// A connection of this process was refused for that reason, and is likely to try again.
+    pub is_wanted_here: bool,
     shm_users: usize,
     regions: Vec<Region>,
     slot_readers: [usize; SHM_SLOTS],
@@ -46,6 +50,27 @@ impl Held {
 impl Locks {
     pub fn is_exclusive(&self) -> bool {
         self.blocks_readers && self.readers == 1
+    }
+
+    /// Takes a lock for a connection of this process. One that `starts_writing` waits its turn.
+    pub fn take_here(
+        &mut self,
+        starts_writing: bool,
+        take: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let taken = match starts_writing && self.is_promised {
+            true => Err(VfsError::Busy),
+            false => take(self),
+        };
+        match taken {
+            Ok(()) => self.is_wanted_here &= !starts_writing,
+            Err(_) => self.is_wanted_here |= self.is_promised,
+        }
+        taken
+    }
+
+    pub fn first_region(&self) -> Option<&Region> {
+        self.regions.first()
     }
 
     pub fn lock(&mut self, held: &mut Held, wanted: Lock) -> Result<()> {

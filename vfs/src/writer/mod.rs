@@ -6,13 +6,16 @@
 mod database;
 mod database_file;
 mod deferral;
+mod feed;
 mod frames;
+mod guest;
 mod journal_file;
 mod load;
 mod locks;
 mod overlay;
 mod pending;
 mod sealing;
+mod turns;
 mod visibility;
 mod volume;
 
@@ -20,9 +23,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use self::database_file::DatabaseFile;
-pub use self::deferral::{Deferred, locking};
+pub use self::deferral::{Deferred, locking, may_copy_out};
+pub use self::feed::Feed;
 use self::frames::Frames;
+pub use self::guest::Guest;
 use self::journal_file::JournalFile;
+pub use self::journal_file::refuse_ordinary_file;
+pub use self::locks::{WAL_READ_SLOTS, WAL_WRITE_SLOT};
 pub use self::overlay::{Origin, Overlay};
 pub use self::sealing::{Counters, WriterLimits, WriterVfs};
 pub use self::volume::{Change, Receipt, Ticket, Volume};

@@ -6,8 +6,9 @@
 //! commit point.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use super::feed::Feed;
 use super::overlay::{Below, Overlay};
 use super::volume::{Change, Volume};
 use crate::block::Block;
@@ -20,6 +21,8 @@ pub struct PendingRecord {
     /// `None` is a deletion.
     open: BTreeMap<Arc<str>, Option<Overlay>>,
     uncommitted: BTreeMap<Arc<str>, Uncommitted>,
+    /// Hears of each record as it is sealed.
+    pub feed: Weak<Feed>,
 }
 
 #[derive(Clone)]
@@ -40,6 +43,7 @@ impl PendingRecord {
             open: orphans.map(|name| (name.clone(), None)).collect(),
             sealed,
             uncommitted: BTreeMap::new(),
+            feed: Weak::new(),
         }
     }
 

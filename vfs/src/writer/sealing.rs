@@ -11,6 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::database::Database;
 use super::deferral::{self, Deferred};
+use super::feed::{Feed, Touched};
 use super::pending::PendingRecord;
 use super::volume::{CommitKind, Receipt, Ticket, Volume};
 use crate::block::{Block, Blocks};
@@ -87,7 +88,28 @@ impl WriterVfs {
 
     pub(super) fn seal_pending(&self, pending: &mut PendingRecord, commit: bool) -> Result<Ticket> {
         self.seals.fetch_add(1, Ordering::Relaxed);
-        self.volume.append(pending.seal(), commit)
+        let changes = pending.seal();
+        let Some(feed) = pending.feed.upgrade().filter(|_| !changes.is_empty()) else {
+            return self.volume.append(changes, commit);
+        };
+        let touched = changes.iter().map(Touched::by).collect();
+        let ticket = self.volume.append(changes, commit)?;
+        // If there is no view, the volume has stopped, and the wait for this record says so.
+        if let Ok(view) = self.volume.view() {
+            feed.note(view, touched, self.volume.acknowledged());
+        }
+        Ok(ticket)
+    }
+
+    /// The feed. A new one calls `announce` with each record, before its commit can return.
+    pub fn feed(&self, announce: impl Fn(Ticket) + Send + Sync + 'static) -> Result<Arc<Feed>> {
+        let mut pending = self.pending.lock();
+        let feed = match pending.feed.upgrade() {
+            Some(feed) => feed,
+            None => Arc::new(Feed::new(self.volume.view()?, Box::new(announce))),
+        };
+        pending.feed = Arc::downgrade(&feed);
+        Ok(feed)
     }
 
     /// Streams a large transaction out, so that it needs bounded memory. This comes before a write,
@@ -122,6 +144,20 @@ impl WriterVfs {
         last_step: impl FnOnce(&mut PendingRecord),
         sealed: impl FnOnce(Ticket),
     ) -> Result<()> {
+        let receipt = self.seal_commit(decided_at, last_step, sealed)?;
+        match deferral::defer_commit(self.id(), receipt, kind) {
+            true => Ok(()),
+            false => self.volume.wait(receipt),
+        }
+    }
+
+    /// [`Self::commit`] without its wait.
+    pub(super) fn seal_commit(
+        &self,
+        decided_at: Option<u64>,
+        last_step: impl FnOnce(&mut PendingRecord),
+        sealed: impl FnOnce(Ticket),
+    ) -> Result<Receipt> {
         IS_PARTLY_COMMITTED.set(false);
         self.volume.admit_commit();
         let mut pending = self.pending.lock();
@@ -135,14 +171,10 @@ impl WriterVfs {
         sealed(ticket);
         drop(pending);
         self.counters.commits.fetch_add(1, Ordering::Relaxed);
-        let receipt = Receipt {
+        Ok(Receipt {
             ticket,
             decided_earlier,
-        };
-        match deferral::defer_commit(self.id(), receipt, kind) {
-            true => Ok(()),
-            false => self.volume.wait(receipt),
-        }
+        })
     }
 
     /// Deletes a super-journal, which commits every database that it names.

@@ -1,16 +1,20 @@
 //! A connection, and how a store or a standby makes one.
 
 use std::cell::Cell;
+use std::sync::Arc;
 
+use pagewake_client::{Failure, Handle};
 use pagewake_vfs::{Ticket, names};
 
+use crate::api::joined::{Backing, Joined};
+use crate::api::owner::Owner;
 use crate::api::standby::Standby;
 use crate::api::store::Store;
 use crate::error::Result;
 
-#[derive(Debug)]
-pub(super) enum Owner {
-    Primary(Store),
+pub(super) enum Parent {
+    Primary(Arc<Owner>),
+    Joined(Arc<Joined>, Handle),
     Standby(Standby),
 }
 
@@ -24,32 +28,26 @@ pub(super) enum Owner {
 /// drops unless every row is read.
 ///
 /// A connection waits up to 30 s for another's lock; `busy_timeout` changes that.
-#[derive(Debug, derive_more::Deref, derive_more::DerefMut)]
+#[derive(derive_more::Debug, derive_more::Deref, derive_more::DerefMut)]
+#[debug("{sqlite:?}")]
 pub struct Connection {
     #[deref]
     #[deref_mut]
     pub(super) sqlite: rusqlite::Connection,
     // After `sqlite`, so that the store outlives what closing the connection writes.
-    pub(super) owner: Owner,
+    pub(super) parent: Parent,
     /// The last commit that this connection may have read, or has waited for without success, and
     /// that it has not yet seen in the log.
     pub(super) unconfirmed: Cell<Option<Ticket>>,
 }
 
 impl Connection {
-    fn new(sqlite: rusqlite::Connection, owner: Owner) -> Self {
+    fn new(sqlite: rusqlite::Connection, parent: Parent) -> Self {
         let unconfirmed = Cell::new(None);
         Self {
             sqlite,
-            owner,
+            parent,
             unconfirmed,
-        }
-    }
-
-    pub(super) fn store(&self) -> Result<&Store> {
-        match &self.owner {
-            Owner::Primary(store) => Ok(store),
-            Owner::Standby(_) => Err(pagewake_vfs::VfsError::ReadOnly.into()),
         }
     }
 }
@@ -62,8 +60,21 @@ impl Store {
 
     /// A connection to another database of this store, which its first write creates.
     pub fn connect_to(&self, name: &str) -> Result<Connection> {
-        let sqlite = self.connector.connect(name, true)?;
-        Ok(Connection::new(sqlite, Owner::Primary(self.clone())))
+        match &self.0 {
+            Backing::Owner(owner) => {
+                let sqlite = owner.connector.connect(name, true)?;
+                Ok(Connection::new(sqlite, Parent::Primary(owner.clone())))
+            }
+            Backing::Joined(joined) => {
+                let sqlite = joined.connector.connect(name, true)?;
+                let handle = sqlite.path().and_then(Handle::of);
+                let handle = handle.ok_or_else(Failure::unexpected)?;
+                Ok(Connection::new(
+                    sqlite,
+                    Parent::Joined(joined.clone(), handle),
+                ))
+            }
+        }
     }
 }
 
@@ -76,6 +87,6 @@ impl Standby {
     /// A read-only connection to another database of this store.
     pub fn connect_to(&self, name: &str) -> Result<Connection> {
         let sqlite = self.0.connector.connect(name, false)?;
-        Ok(Connection::new(sqlite, Owner::Standby(self.clone())))
+        Ok(Connection::new(sqlite, Parent::Standby(self.clone())))
     }
 }

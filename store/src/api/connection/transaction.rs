@@ -1,18 +1,18 @@
 //! Write transactions, and the ways to commit them.
 
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use pagewake_proto::Changes;
-use pagewake_proto::record::Body;
-use pagewake_recoverylog::{Position, WaitLimit};
-use pagewake_vfs::{Receipt, Ticket};
+use pagewake_client::protocol::{Call, Reply};
+use pagewake_client::{Failure, Handle, Pipelined};
+use pagewake_recoverylog::Position;
+use pagewake_vfs::{Receipt, Ticket, VfsError};
 use rusqlite::OptionalExtension;
 
-use super::handle::Connection;
+use super::handle::{Connection, Parent};
 use super::waiting::explain;
-use crate::api::commit::{Commit, Hold};
-use crate::api::store::Store;
+use crate::api::commit::{Commit, Hold, Holder, LocalHold};
+use crate::api::joined::Joined;
+use crate::api::local::Local;
 use crate::error::{Error, ErrorKind, Result};
 use crate::primary::waiting::in_call;
 
@@ -21,22 +21,35 @@ const CHECKPOINTS: &str = "_pagewake_checkpoints";
 const TURNSTILE_WAIT: Duration = Duration::from_millis(250);
 
 /// A write transaction. It dereferences to its [`Connection`], and rolls back when dropped.
-#[derive(Debug, derive_more::Deref)]
+#[derive(derive_more::Debug, derive_more::Deref)]
+#[debug("Transaction({connection:?})")]
 #[must_use = "a transaction rolls back unless it is committed"]
 pub struct Transaction<'c> {
     #[deref(forward)]
     connection: &'c Connection,
-    store: &'c Store,
+    writer: Writer<'c>,
+}
+
+#[derive(Clone, Copy)]
+enum Writer<'c> {
+    Here(&'c Local),
+    Joined(&'c Joined, &'c Handle),
 }
 
 impl Connection {
     /// Starts a write transaction, as `BEGIN IMMEDIATE` does.
     pub fn begin(&mut self) -> Result<Transaction<'_>> {
-        let (connection, store) = (&*self, self.store()?);
-
-        let _turn = store.connector.turnstile.try_lock_for(TURNSTILE_WAIT);
+        let connection = &*self;
+        let (writer, _turn) = match &connection.parent {
+            Parent::Primary(store) => {
+                let turn = store.connector.turnstile.try_lock_for(TURNSTILE_WAIT);
+                (Writer::Here(store), turn)
+            }
+            Parent::Joined(joined, handle) => (Writer::Joined(joined, handle), None),
+            Parent::Standby(_) => return Err(VfsError::ReadOnly.into()),
+        };
         connection.prepare_cached("BEGIN IMMEDIATE")?.execute([])?;
-        Ok(Transaction { connection, store })
+        Ok(Transaction { connection, writer })
     }
 
     /// The value that [`Transaction::set_checkpoint`] last committed under `name`.
@@ -71,10 +84,17 @@ impl<'c> Transaction<'c> {
 
     /// Commits, and returns once the log holds the commit.
     pub fn commit(self) -> Result<Position> {
+        let store = match self.writer {
+            Writer::Here(store) => store,
+            Writer::Joined(joined, handle) => {
+                let position = self.finish_joined(handle, false)?.map(|made| made.position);
+                return Ok(position.map_or_else(|| joined.position(), Position::new));
+            }
+        };
         in_call(|| {
-            let last = || self.store.open.primary.recorder.last_position();
-            let receipt = self.finish()?.unwrap_or_else(|| receipt_at(last()));
-            self.wait_for_commit(self.store, receipt)?;
+            let last = || store.open.primary.recorder.last_position();
+            let receipt = self.finish(store)?.unwrap_or_else(|| receipt_at(last()));
+            self.wait_for_commit(store, receipt)?;
             Ok(Position::new(receipt.ticket.0))
         })
     }
@@ -82,9 +102,19 @@ impl<'c> Transaction<'c> {
     /// Commits without waiting for the log. This connection sees the commit at once, and a read on
     /// another waits for it. It blocks only while too much is unacknowledged.
     pub fn start_commit(self) -> Result<Commit> {
-        let receipt = in_call(|| self.finish())?;
-        self.store.open.primary.recorder.proceed();
-        Ok(self.handle(receipt))
+        match self.writer {
+            Writer::Here(store) => {
+                let receipt = in_call(|| self.finish(store))?;
+                let recorder = &store.open.primary.recorder;
+                recorder.proceed();
+                Ok(Commit::new(recorder.clone(), receipt, None))
+            }
+            Writer::Joined(joined, handle) => {
+                let made = self.finish_joined(handle, true)?;
+                let commit = made.map_or_else(|| joined.session().barrier(), Ok);
+                Ok(Commit::through(&joined.link, commit.map_err(Error::from)))
+            }
+        }
     }
 
     /// As [`start_commit`](Self::start_commit), but the commit stays out of the log until the
@@ -95,32 +125,44 @@ impl<'c> Transaction<'c> {
     /// wrote on past the limits on memory. Such a call fails after
     /// [`commit_timeout`](crate::Builder::commit_timeout).
     pub fn start_commit_held(self) -> Result<(Commit, Hold)> {
-        let primary = &self.store.open.primary;
-        primary.make_room(WaitLimit::UntilStalled)?;
-        // Closed before the commit starts, since any thread's record may carry its last write.
-        let hold = Hold(primary.recorder.gate());
-        primary.held_commits.fetch_add(1, Ordering::Relaxed);
-        let finished = in_call(|| self.finish());
-        primary.held_commits.fetch_sub(1, Ordering::Relaxed);
-        let receipt = match finished {
-            Ok(Some(receipt)) if receipt.ticket.0 >= hold.0.position().get() => receipt,
-            // Nothing changed, yet the handle must not resolve before the outside work.
-            Ok(_) => {
-                let empty = Changes {
-                    files: Vec::new(),
-                    commit: true,
-                };
-                let position = primary.log(Body::Changes(empty))?;
-                primary.note_commit(position);
-                receipt_at(position)
-            }
+        let store = match self.writer {
+            Writer::Here(store) => store,
+            Writer::Joined(joined, handle) => return self.start_held_elsewhere(joined, handle),
+        };
+        let primary = &store.open.primary;
+        let mut hold = LocalHold::new(primary)?;
+        let receipt = match in_call(|| self.finish(store)) {
+            Ok(receipt) => receipt,
             Err(error) => {
-                hold.release();
+                hold.settle(Ok(()));
                 return Err(error);
             }
         };
-        primary.recorder.proceed();
-        Ok((self.handle(Some(receipt)), hold))
+        let held = receipt_at(hold.cover(receipt.map(|made| Position::new(made.ticket.0)))?);
+        let receipt = receipt
+            .filter(|made| made.ticket == held.ticket)
+            .or(Some(held));
+        let commit = Commit::new(primary.recorder.clone(), receipt, None);
+        Ok((commit, Hold(Some(Holder::Here(hold)))))
+    }
+
+    fn start_held_elsewhere(&self, joined: &Joined, handle: &Handle) -> Result<(Commit, Hold)> {
+        let mut session = Box::new(joined.session());
+        session.call(Call::Hold)?;
+        let held = self.finish_joined(handle, true).and_then(|made| {
+            match session.call_this_owner(Call::Held(made.map(|made| made.position)))? {
+                Reply::Position(position) => Ok(session.at(position)?),
+                _ => Err(Failure::unexpected().into()),
+            }
+        });
+        let hold = Hold(Some(Holder::Elsewhere(session)));
+        match held {
+            Ok(commit) => Ok((Commit::through(&joined.link, Ok(commit)), hold)),
+            Err(error) => {
+                hold.release();
+                Err(error)
+            }
+        }
     }
 
     /// Undoes the transaction, and returns once the log holds the commits that it has read.
@@ -128,26 +170,32 @@ impl<'c> Transaction<'c> {
     pub fn rollback(self) -> Result<()> {
         in_call(|| {
             self.undo()?;
-            self.wait_for_unconfirmed(self.store)
+            match self.writer {
+                Writer::Here(store) => self.wait_for_unconfirmed(store),
+                Writer::Joined(..) => Ok(self.report(Ok(()))?),
+            }
         })
     }
 
-    fn finish(&self) -> Result<Option<Receipt>> {
-        self.store.open.primary.check()?;
+    fn finish_joined(&self, handle: &Handle, is_pipelined: bool) -> Result<Option<Pipelined>> {
+        self.check_still_open()?;
+        let mut commit = self.prepare_cached("COMMIT")?;
+        let (outcome, made) = handle.committing(is_pipelined, || commit.execute([]));
+        Ok(outcome.map(|_| made)?)
+    }
+
+    fn finish(&self, store: &Local) -> Result<Option<Receipt>> {
+        store.open.primary.check()?;
         self.check_still_open()?;
         let mut commit = self.sqlite.prepare_cached("COMMIT")?;
-        let (outcome, receipt) = self.deferring(self.store, || commit.execute([]));
+        let (outcome, receipt) = self.deferring(store, || commit.execute([]));
         if outcome.is_err() {
-            self.store.open.primary.recorder.proceed();
+            store.open.primary.recorder.proceed();
             self.report(outcome.map_err(explain))?;
         }
         // Commits are logged in order, so waiting for this one covers the earlier ones.
         self.unconfirmed.set(None);
         Ok(receipt)
-    }
-
-    fn handle(&self, receipt: Option<Receipt>) -> Commit {
-        Commit::new(self.store.open.primary.recorder.clone(), receipt, None)
     }
 
     /// SQLite rolls back by itself after some errors, and a checkpoint would then commit alone.
@@ -180,8 +228,12 @@ impl Drop for Transaction<'_> {
     fn drop(&mut self) {
         let was_open = !self.is_autocommit();
         // If a wait has just timed out, a second one would only double the delay.
-        if self.undo().is_ok() && was_open && self.store.open.primary.recorder.overdue().is_none() {
-            let _ = in_call(|| self.wait_for_unconfirmed(self.store));
+        if self.undo().is_ok()
+            && was_open
+            && let Writer::Here(store) = self.writer
+            && store.open.primary.recorder.overdue().is_none()
+        {
+            let _ = in_call(|| self.wait_for_unconfirmed(store));
         }
     }
 }

@@ -4,17 +4,18 @@ use pagewake_vfs::{Deferred, Receipt, Ticket};
 use rusqlite::ErrorCode::{DiskFull, SystemIoFailure};
 use rusqlite::{TransactionState, ffi};
 
-use super::handle::{Connection, Owner};
-use crate::api::store::Store;
+use super::handle::{Connection, Parent};
+use crate::api::local::Local;
 use crate::error::{Error, Result};
 use crate::primary::waiting::{begin_call, in_call};
 
 impl Connection {
     /// In exclusive locking mode SQLite can answer from its cache without asking the VFS.
     pub(super) fn check_ready(&self) -> Result<()> {
-        let store = match &self.owner {
-            Owner::Primary(store) => store,
-            Owner::Standby(standby) => return standby.check(),
+        let store = match &self.parent {
+            Parent::Primary(store) => store,
+            Parent::Standby(standby) => return standby.check(),
+            Parent::Joined(joined, _) => return Ok(joined.link.check_open()?),
         };
         store.open.primary.check()?;
         if self.is_autocommit() {
@@ -27,8 +28,11 @@ impl Connection {
     /// Waits for the commits that the open transaction has built on.
     pub(super) fn confirm_reads(&self) -> Result<()> {
         self.check_ready()?;
-        self.store()
-            .map_or(Ok(()), |store| self.wait_for_unconfirmed(store))
+        match &self.parent {
+            Parent::Primary(store) => self.wait_for_unconfirmed(store),
+            Parent::Joined(_, handle) => Ok(handle.confirm()?),
+            Parent::Standby(_) => Ok(()),
+        }
     }
 
     /// SQLite ignores a failure to read the schema again, and says "no such table".
@@ -68,7 +72,7 @@ impl Connection {
         &self,
         mut step: impl FnMut() -> rusqlite::Result<Option<T>>,
     ) -> rusqlite::Result<T> {
-        let Owner::Primary(store) = &self.owner else {
+        let Parent::Primary(store) = &self.parent else {
             return self.reading(|| {
                 loop {
                     if let Some(result) = step()? {
@@ -122,7 +126,7 @@ impl Connection {
 
     pub(super) fn deferring<T>(
         &self,
-        store: &Store,
+        store: &Local,
         work: impl FnOnce() -> T,
     ) -> (T, Option<Receipt>) {
         let (outcome, Deferred { receipt, observed }) = store.open.vfs.deferring(work);
@@ -130,7 +134,7 @@ impl Connection {
         (outcome, receipt)
     }
 
-    pub(super) fn wait_for_commit(&self, store: &Store, receipt: Receipt) -> Result<()> {
+    pub(super) fn wait_for_commit(&self, store: &Local, receipt: Receipt) -> Result<()> {
         let waited = store.open.primary.wait_for_commit(receipt);
         waited.inspect_err(|_| self.note_unconfirmed(Some(receipt.ticket)))
     }
@@ -142,7 +146,18 @@ impl Connection {
     /// A write transaction may go on from commits that are not in the log yet, since its own will
     /// follow them there. Any other result, and any error of SQLite's, has to wait for them.
     pub(super) fn report<T>(&self, outcome: rusqlite::Result<T>) -> rusqlite::Result<T> {
-        let (Owner::Primary(store), Some(_)) = (&self.owner, self.unconfirmed.get()) else {
+        if let Parent::Joined(_, handle) = &self.parent {
+            let confirmed = match (handle.take_unreported(), &outcome) {
+                (_, Err(error)) if is_store_failure(error) => Ok(()),
+                (Some(failure), _) => Err(failure),
+                (None, Err(_)) => handle.confirm(),
+                (None, Ok(_)) => Ok(()),
+            };
+            return confirmed
+                .map_err(|failure| self.roll_back(failure.into()))
+                .and(outcome);
+        }
+        let (Parent::Primary(store), Some(_)) = (&self.parent, self.unconfirmed.get()) else {
             return outcome;
         };
         let must_wait = match &outcome {
@@ -150,8 +165,7 @@ impl Connection {
                 self.transaction_state(None::<&str>)? != TransactionState::Write
                     || self.has_attached()
             }
-            // A failure of the store reveals no uncommitted data, and its call has already waited.
-            Err(error) => !matches!(error.sqlite_error_code(), Some(SystemIoFailure | DiskFull)),
+            Err(error) => !is_store_failure(error),
         };
         if must_wait {
             self.wait_for_unconfirmed(store)
@@ -160,13 +174,18 @@ impl Connection {
         outcome
     }
 
-    pub(super) fn wait_for_unconfirmed(&self, store: &Store) -> Result<()> {
+    pub(super) fn wait_for_unconfirmed(&self, store: &Local) -> Result<()> {
         if let Some(ticket) = self.unconfirmed.get() {
             store.open.primary.wait_to_read(ticket)?;
             self.unconfirmed.set(None);
         }
         Ok(())
     }
+}
+
+/// Such an error reveals no uncommitted data, and its call has already waited.
+fn is_store_failure(error: &rusqlite::Error) -> bool {
+    matches!(error.sqlite_error_code(), Some(SystemIoFailure | DiskFull))
 }
 
 /// Puts the store's own cause in place of SQLite's "disk I/O error".

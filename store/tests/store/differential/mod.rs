@@ -5,6 +5,7 @@
 //! stale. What is then found must be the twin's state after some commit, and not before the last
 //! that was acknowledged. `PAGEWAKE_DIFFERENTIAL_SEEDS=1000..2000` runs other seeds.
 
+mod joined;
 mod workload;
 
 use std::fs;

@@ -53,6 +53,10 @@ impl Settings {
         )
     }
 
+    pub fn is_exclusive(&self) -> bool {
+        self.locking_mode == "EXCLUSIVE"
+    }
+
     /// Without a journal SQLite leaves a rollback undefined.
     pub fn can_roll_back(&self) -> bool {
         self.journal_mode != "OFF"

@@ -83,14 +83,14 @@ pub fn wait_until(mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// Every file below `directory`, in order.
+/// Every plain file below `directory`, in order.
 pub fn files_in(directory: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     let mut files: Vec<_> = entries
         .map(|entry| entry.path())
         .flat_map(|path| match path.is_dir() {
             true => files_in(&path),
-            false => vec![path],
+            false => Vec::from_iter(path.is_file().then_some(path)),
         })
         .collect();
     files.sort();

@@ -5,7 +5,7 @@ use pagewake::{Position, internals};
 use super::{finish, shell};
 use crate::command::{Sandbox, converse};
 
-/// The second database's pages are enough to be sealed while the super-journal exists.
+/// The second database's pages are enough to be sealed before the commit.
 const WORK: &str = "ATTACH 'other.db' AS o; PRAGMA o.cache_size = 5000;
     CREATE TABLE a AS SELECT 0 AS n;
     CREATE TABLE o.b AS WITH RECURSIVE i(i) AS (SELECT 1 UNION SELECT i + 1 FROM i LIMIT 1200)
@@ -33,25 +33,24 @@ fn by_command(sandbox: &Sandbox, store: &str, sql: &str) -> String {
 }
 
 #[test]
-fn a_super_journal_is_found_by_whoever_recovers_the_store() {
+fn it_is_atomic_whoever_recovers_the_store() {
     type Host = fn(&Sandbox, &str, &str) -> String;
-    let hosts: [(Host, Host); 3] = [
-        (by_extension, by_extension),
-        (by_extension, by_command),
-        (by_command, by_extension),
+    let hosts: [(Host, Host, &str); 3] = [
+        (by_extension, by_extension, "other.db-journal"),
+        (by_extension, by_command, "other.db-journal"),
+        (by_command, by_extension, "main.db-mj"),
     ];
-    for (write, recover) in hosts {
+    for (write, recover, journal) in hosts {
         let sandbox = Sandbox::new();
         write(&sandbox, "s", WORK);
         let listing = sandbox.ok(&["log", "s", "--json"]);
-        let naming = listing
-            .lines()
-            .enumerate()
-            .filter(|(_, line)| line.contains("-mj"));
-        let naming: Vec<_> = naming.map(|(index, _)| index).collect();
-        let [created, deleted] = naming[..] else {
-            panic!("no record ends while the super-journal exists: {listing}");
+        let records: Vec<_> = listing.lines().collect();
+        let last = |action| {
+            let words = format!("{action} {journal}");
+            let found = records.iter().rposition(|line| line.contains(&words));
+            found.unwrap_or_else(|| panic!("no record has {words}: {listing}"))
         };
+        let (created, deleted) = (last("create"), last("delete"));
         for last in created..=deleted {
             let store = format!("cut-{last}");
             let (log, position) = (

@@ -1,6 +1,7 @@
 //! The loadable extension, in Debian's `sqlite3` shell and Debian's Python.
 
 mod attached;
+mod processes;
 pub mod python;
 mod shell;
 
@@ -53,4 +54,8 @@ fn the_library_holds_no_sqlite_and_links_none() {
     let words = listing.split_whitespace();
     let named: Vec<_> = words.filter(|word| word.contains("sqlite3")).collect();
     assert_eq!(named, ["sqlite3_pagewake_init"]);
+    // A host such as Node.js brings a C++ runtime of its own, which another would have to match.
+    for library in ["libstdc++", "librocksdb", "GLIBCXX"] {
+        assert!(!listing.contains(library), "{listing}");
+    }
 }

@@ -7,15 +7,16 @@ use pagewake_tests::network::Nats;
 use super::library;
 use crate::command::{PAGEWAKE, Sandbox};
 
-const SCENARIOS: &str = concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/tests/system/extension/scenarios.py"
-);
+const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/system/extension");
 
 pub fn command(sandbox: &Sandbox, arguments: &[&str]) -> Command {
-    let mut python = sandbox.program("/usr/bin/python3", &[SCENARIOS]);
+    script(sandbox, "scenarios.py", arguments)
+}
+
+pub fn script(sandbox: &Sandbox, name: &str, arguments: &[&str]) -> Command {
+    let mut python = sandbox.program("/usr/bin/python3", &[&format!("{SCRIPTS}/{name}")]);
     python.env("EXTENSION", library()).env("PAGEWAKE", PAGEWAKE);
-    python.args(arguments);
+    python.env("PYTHONDONTWRITEBYTECODE", "1").args(arguments);
     python
 }
 
@@ -25,7 +26,7 @@ fn run(arguments: &[&str]) {
 }
 
 #[track_caller]
-fn assert_passed(mut python: Command) {
+pub fn assert_passed(mut python: Command) {
     let output = python.output().unwrap();
     let errors = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{}: {errors}", output.status);
@@ -47,12 +48,12 @@ macro_rules! scenarios {
 scenarios! {
     commits_survive_sigkill_and_the_loss_of_the_directory,
     an_exit_amid_commits_loses_none_and_does_not_crash,
-    a_forked_child_is_refused_and_harms_nothing,
+    a_forked_child_goes_on_but_not_with_its_parents_transaction,
     a_child_forked_before_any_open_can_open,
     a_failed_open_names_its_cause_and_makes_nothing,
     pragmas_give_position_status_and_snapshot,
     a_reader_follows_a_primary_in_another_process,
-    connections_share_a_store_until_the_last_closes,
+    connections_share_a_store_and_must_agree_on_its_settings,
     attach_lands_in_the_store_of_its_connection,
     a_transaction_cannot_span_a_store_and_anything_else,
     threads_open_write_and_close_at_once,

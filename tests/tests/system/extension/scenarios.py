@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -29,6 +30,18 @@ def one(db, sql):
 
 def pagewake(*arguments):
     return subprocess.check_output([os.environ["PAGEWAKE"], *arguments], text=True)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def owner_of(store):
+    with open(f"{store}/lock") as lock:
+        return int(lock.read().split()[1])
 
 
 def child(function, *arguments):
@@ -62,11 +75,12 @@ def count_for_ever(mode, after_each=lambda n: None):
 
 def check_recovered(acknowledged):
     shutil.rmtree("s")
-    db = connect("s", "log=file://log")
+    db = connect("s", "log=file://log&linger=0s")
     rows = one(db, "SELECT count(*) FROM t")
     assert acknowledged <= rows <= acknowledged + 1, (acknowledged, rows)
     assert one(db, "PRAGMA integrity_check") == "ok"
     db.close()
+    wait_until(lambda: not os.path.exists("s/socket"))
     assert pagewake("sql", "s", "SELECT count(*), max(n) FROM t") == f"{rows}|{rows}\n"
 
 
@@ -119,32 +133,29 @@ def in_fork(work):
     assert status == 7, status
 
 
-def a_forked_child_is_refused_and_harms_nothing():
+def a_forked_child_goes_on_but_not_with_its_parents_transaction():
     for mode in ["delete", "wal"]:
-        db = connect(mode)
+        idle, db = connect(mode), connect(mode)
         db.executescript(f"PRAGMA journal_mode = {mode}; CREATE TABLE t (n)")
-        # This starts every kind of thread that the child will lack.
-        one(db, "PRAGMA pagewake_snapshot")
+        assert one(idle, "SELECT count(*) FROM t") == 0
+
+        def write(idle=idle, mode=mode):
+            idle.execute("INSERT INTO t VALUES (10)")
+            connect(mode).execute("INSERT INTO t VALUES (20)")
+
+        in_fork(write)
         db.executescript("BEGIN; INSERT INTO t VALUES (1)")
 
-        def misuse(db=db):
-            for attempt in [
-                lambda: db.execute("COMMIT"),
-                lambda: db.execute("PRAGMA pagewake_snapshot"),
-                lambda: connect("new"),
-            ]:
-                with fails("was forked"):
-                    attempt()
+        def intrude(db=db):
+            with fails("was forked"):
+                db.execute("COMMIT")
+            assert one(db, "SELECT sum(n) FROM t") == 30
             db.close()
 
-        in_fork(misuse)
-        command = [os.environ["PAGEWAKE"], "sql", mode, "SELECT 1"]
-        rival = subprocess.run(command, capture_output=True, text=True, check=False)
-        assert "already open for writes" in rival.stderr, rival
+        in_fork(intrude)
         db.execute("INSERT INTO t VALUES (2)")
         db.execute("COMMIT")
-        db.close()
-        assert pagewake("sql", mode, "SELECT sum(n) FROM t") == "3\n"
+        assert one(idle, "SELECT sum(n) FROM t") == 33
 
 
 def a_child_forked_before_any_open_can_open():
@@ -210,16 +221,14 @@ def a_reader_follows_a_primary_in_another_process():
     writer = child(count_for_ever, "wal")
     try:
         acknowledged = int(writer.stdout.readline())
-        with fails(f"already open for writes by process {writer.pid}"):
-            connect("s")
-        for store in ["s", "elsewhere"]:
+        for store, role in [("s", "primary"), ("elsewhere", "reader")]:
             db = connect(store, "mode=ro&log=file://log")
             first = one(db, "SELECT count(*) FROM t")
             assert first >= acknowledged
             deadline = time.monotonic() + 90
             while one(db, "SELECT count(*) FROM t") == first:
                 assert time.monotonic() < deadline and writer.stdout.readline()
-            assert json.loads(one(db, "PRAGMA pagewake_status"))["role"] == "reader"
+            assert json.loads(one(db, "PRAGMA pagewake_status"))["role"] == role
             with fails("readonly"):
                 db.execute("DELETE FROM t")
             with fails("read-only"):
@@ -232,7 +241,7 @@ def a_reader_follows_a_primary_in_another_process():
         writer.wait()
 
 
-def connections_share_a_store_until_the_last_closes():
+def connections_share_a_store_and_must_agree_on_its_settings():
     first = connect("s", "log=file://log&cache_bytes=8MiB")
     first.execute("CREATE TABLE t AS SELECT 1 AS n")
     os.symlink("s", "link")
@@ -240,8 +249,8 @@ def connections_share_a_store_until_the_last_closes():
     reader = connect(os.path.abspath("s"), "mode=ro")
     with fails("open with another log"):
         connect("s", "log=file://other")
-    with fails("open with another cache_bytes"):
-        connect("s", "cache_bytes=9MiB")
+    with fails("open with another retain"):
+        connect("s", "retain=9h")
     first.close()
     os.chdir("/")
     second.execute("UPDATE t SET n = 2")
@@ -399,6 +408,8 @@ def outlast_a_lack_of_room(store, log, cause, take_room, give_room):
         one(db, "PRAGMA pagewake_snapshot")
     assert one(db, "PRAGMA integrity_check") == "ok"
     db.close()
+    os.kill(owner_of(store), signal.SIGTERM)
+    wait_until(lambda: not os.path.exists(f"{store}/socket"))
     assert len(os.listdir(f"{store}/pages")) == 1
     pagewake("verify", store)
     summary = pagewake(
@@ -419,7 +430,8 @@ def a_disk_that_fills_and_is_freed_stops_nothing(log):
 
 def a_limit_on_file_size_that_is_lifted_stops_nothing():
     def limit(size):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+        limits = (size, resource.RLIM_INFINITY)
+        resource.prlimit(owner_of("s"), resource.RLIMIT_FSIZE, limits)
 
     outlast_a_lack_of_room(
         "s",
@@ -433,20 +445,19 @@ def a_limit_on_file_size_that_is_lifted_stops_nothing():
 def a_takeover_fences_the_old_primary(log):
     old = connect("old", f"log={log}")
     old.execute("CREATE TABLE t AS SELECT 1 AS n")
-    with fails(f"process {os.getpid()}"):
+    with fails(f"process {owner_of('old')}"):
         connect("new", f"log={log}")
-    new = connect("new", f"log={log}&takeover=1")
+    new = connect("new", f"log={log}&takeover=1&linger=0s")
     with fails("taken over"):
         old.execute("INSERT INTO t VALUES (10)")
-    with fails("taken over"):
-        old.execute("SELECT * FROM t")
     new.execute("INSERT INTO t VALUES (2)")
+    # The old primary goes on as a standby, and takes over again when the new one ends.
+    old.execute(f"PRAGMA pagewake_wait = {one(new, 'PRAGMA pagewake_position')}")
+    assert one(old, "PRAGMA pagewake_role") == "standby"
+    assert one(old, "SELECT sum(n) FROM t") == 3
     new.close()
-    # The fenced connection is still open, and must not keep the store from opening afresh.
-    again = connect("old")
-    assert one(again, "SELECT sum(n) FROM t") == 3
-    old.close()
-    again.execute("INSERT INTO t VALUES (3)")
+    wait_until(lambda: one(old, "PRAGMA pagewake_role") == "primary")
+    old.execute("INSERT INTO t VALUES (3)")
 
 
 if __name__ == "__main__":

@@ -3,8 +3,6 @@
 use std::fs;
 use std::io::Write;
 
-use serde_json::Value;
-
 use super::{finish, shell};
 use crate::command::{Sandbox, converse};
 
@@ -29,26 +27,17 @@ fn commits_survive_sigkill_and_the_loss_of_the_directory() {
         let mut heir = shell(&sandbox, OPEN);
         assert_eq!(converse(&mut heir, CHECK), "2|3\nok\n", "{mode}");
         converse(&mut heir, "INSERT INTO t VALUES (10, NULL)");
-        let output = heir.wait_with_output().unwrap();
-        let warnings = String::from_utf8_lossy(&output.stderr);
-        // The kill may have come in the midst of an append.
-        let is_expected = |line: &str| line.ends_with("is torn or damaged, and was cut off");
-        assert!(warnings.lines().all(is_expected), "{mode}: {warnings}");
-        assert!(output.status.success(), "{mode}");
+        finish(heir);
         assert_eq!(sandbox.ok(&["sql", "s", CHECK]), "3|13\nok\n", "{mode}");
         assert!(sandbox.ok(&["verify", "s"]).starts_with("ok"), "{mode}");
     }
 }
 
 #[test]
-fn a_host_without_batch_atomic_writes_logs_no_journal() {
+fn no_journal_reaches_the_log() {
     let sandbox = Sandbox::new();
     let mut writer = shell(&sandbox, OPEN);
-    let option = "SELECT sqlite_compileoption_used('ENABLE_BATCH_ATOMIC_WRITE')";
-    let has_batches = converse(&mut writer, option) == "1\n";
-    let status = converse(&mut writer, &format!("{ROWS}; PRAGMA pagewake_status"));
-    let status: Value = serde_json::from_str(&status).unwrap();
-    assert_eq!(status["batch_atomic"], has_batches);
+    converse(&mut writer, ROWS);
     finish(writer);
     let listing = sandbox.ok(&["log", "s"]);
     assert_eq!(listing.matches("commit").count(), 3, "{listing}");
@@ -86,7 +75,8 @@ fn a_failed_open_says_why_and_a_reader_is_let_in() {
         .spawn()
         .unwrap();
     converse(&mut writer, ROWS);
-    let refused = shell(&sandbox, OPEN).wait_with_output().unwrap();
+    let elsewhere = OPEN.replace("file:s/", "file:other/");
+    let refused = shell(&sandbox, &elsewhere).wait_with_output().unwrap();
     let message = String::from_utf8_lossy(&refused.stderr);
     let cause = format!("already open for writes by process {}", writer.id());
     assert!(message.contains(&cause), "{message}");
