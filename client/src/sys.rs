@@ -170,11 +170,17 @@ pub fn close_inherited(descriptor: RawFd) {
 
 /// A file's POSIX access list, if it has one.
 pub fn access_list(path: &CStr) -> Option<Vec<u8>> {
-    let mut list = vec![0_u8; MAX_ACCESS_LIST_BYTES];
-    let (name, room) = (ACCESS_LIST.as_ptr(), list.len());
-    // SAFETY: both names are strings, and the buffer has that much room.
-    let length = unsafe { libc::getxattr(path.as_ptr(), name, list.as_mut_ptr().cast(), room) };
-    Some(list[..length.try_into().ok()?].to_vec())
+    let (path, name) = (path.as_ptr(), ACCESS_LIST.as_ptr());
+    let read = |list: &mut [u8]| {
+        // SAFETY: both names are strings, and the buffer has that much room.
+        let length = unsafe { libc::getxattr(path, name, list.as_mut_ptr().cast(), list.len()) };
+        usize::try_from(length).ok()
+    };
+    // Without room it only says whether there is a list.
+    read(&mut [])?;
+    let mut list = vec![0; MAX_ACCESS_LIST_BYTES];
+    let length = read(&mut list)?;
+    Some(list[..length].to_vec())
 }
 
 /// Gives a file this access list, or none. It does not follow a link.

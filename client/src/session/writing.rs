@@ -180,7 +180,7 @@ impl Session {
     /// If its caller cannot report a failure, it `must_succeed`, and waits through any outage.
     pub(crate) fn release(&mut self, index: usize, must_succeed: bool) -> Result<()> {
         let slot = &mut self.slots[index];
-        slot.is_stale |= slot.changes.size.is_some();
+        slot.is_stale |= slot.changes.size.is_some() || slot.is_prepared;
         slot.clear_changes();
         if std::mem::take(&mut slot.turn) != Turn::None {
             let goes_on = slot.is_locked;

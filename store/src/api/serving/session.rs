@@ -51,8 +51,12 @@ fn leave(registry: &Registry, process: u64) {
     let theirs = registry.clients().into_iter().filter(is_theirs);
     theirs.for_each(|client| client.dismiss());
     wait_until(LEAVE_WAIT, || !registry.clients().iter().any(is_theirs));
-    let is_needed = |(node, _)| registry.clients().iter().any(|client| client.needs(&node));
-    if registry.is_on_demand && !registry.node().is_some_and(is_needed) {
+    let is_needed = match &*registry.phase.lock() {
+        Phase::Opening => true,
+        Phase::Serving(node) => registry.clients().iter().any(|client| client.needs(node)),
+        _ => false,
+    };
+    if registry.is_on_demand && !is_needed {
         registry.should_end.store(true, Ordering::SeqCst);
         let mut phase = registry.phase.lock();
         (registry.changed).wait_while(&mut phase, |phase| !matches!(phase, Phase::Closed));

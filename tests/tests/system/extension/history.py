@@ -50,7 +50,7 @@ def transact(db, name, rng):
     db.execute("INSERT INTO commits VALUES (NULL, ?, ?, ?)", (name, target, seen))
     if rng.random() < 0.1:
         db.execute("ROLLBACK")
-        return "undone", seen
+        return "undone", None
     db.execute("COMMIT")
     return "committed", seen
 
@@ -59,7 +59,6 @@ def work(worker, seed):
     rng, db = random.Random(seed), None
     for count in range(sys.maxsize):
         name, start = f"{worker}.{count}", time.monotonic_ns()
-        before = last_error()
         try:
             if db is None or rng.random() < 0.1:
                 db = connect("s", "log=file://log")
@@ -69,9 +68,6 @@ def work(worker, seed):
             outcome, seen = "refused" if is_sure else "unknown", None
             if db is not None and db.in_transaction:
                 db.execute("ROLLBACK")
-        # SQLite reports no failure of a rollback, so only the last error tells of its owner's end.
-        if outcome == "undone" and last_error() != before:
-            seen = None
         note("history", name, outcome, seen, start, time.monotonic_ns())
 
 
