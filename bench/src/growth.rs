@@ -1,12 +1,11 @@
 //! Time and memory when the work grows tenfold. Each piece of work is a process of its own.
 
 use std::path::Path;
-use std::process::Command;
 
 use anyhow::{Context, Result};
 
 use crate::harness::{Bench, Group, peak_megabytes, scratch, seconds};
-use crate::work::{Kind, Work};
+use crate::work::{Kind, Work, library_command};
 use crate::{etl, store};
 
 pub const LONG: &[Group] = &[("growth", growth)];
@@ -47,12 +46,7 @@ fn measure(work: &Work, prepared: &Path, rows: u64) -> Result<(f64, f64)> {
     let empty = scratch()?;
     let mut command = match work.kind {
         Kind::Command(command) => command(prepared, empty.path())?,
-        Kind::Library(_) => {
-            let mut command = Command::new(std::env::current_exe()?);
-            command.args(["--work", work.name, &rows.to_string()]);
-            command.args([prepared, empty.path()]);
-            command
-        }
+        Kind::Library(_) => library_command(work.name, rows, prepared, empty.path())?,
     };
     let mut peak = 0.0;
     let taken = seconds(|| peak_megabytes(&mut command).map(|found| peak = found))?;

@@ -5,6 +5,7 @@
 //! one run, and reports the ratio of their medians. Benchmarks are run in named groups.
 
 mod chart;
+mod cold;
 mod etl;
 mod growth;
 mod harness;
@@ -26,6 +27,7 @@ const USUAL: &[&[Group]] = &[
     store::GROUPS,
     network::GROUPS,
     processes::GROUPS,
+    cold::GROUPS,
     etl::GROUPS,
     etl::compare::GROUPS,
 ];

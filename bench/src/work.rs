@@ -19,6 +19,14 @@ pub enum Kind {
     Command(fn(&Path, &Path) -> Result<Command>),
 }
 
+/// A process that does the library's work of this name.
+pub fn library_command(name: &str, rows: u64, prepared: &Path, empty: &Path) -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["--work", name, &rows.to_string()]);
+    command.args([prepared, empty]);
+    Ok(command)
+}
+
 pub fn nothing_to_prepare(_: &Path, _: u64) -> Result<()> {
     Ok(())
 }

@@ -8,6 +8,7 @@
 //!
 //! It is a library only so that the tests and the benchmarks can embed it.
 
+mod branches;
 mod completions;
 mod crashtest;
 mod diagnostics;
@@ -83,6 +84,12 @@ enum Command {
     Snapshot(maintain::Snapshot),
     /// Make a new, independent store as of a position or a time
     Restore(maintain::Restore),
+    /// Make a writable branch of a store, without copying its data
+    Branch(branches::Branch),
+    /// Make a branch independent of its parent
+    Detach(branches::Detach),
+    /// Stop keeping data for a branch that has been deleted
+    DropBranch(branches::DropBranch),
     /// Make a new, independent store from whatever can still be read of a damaged one
     Salvage(maintain::Salvage),
     /// Rebuild from the log and snapshots alone, and compare every page
@@ -131,6 +138,9 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Log(command) => command.run(),
         Command::Snapshot(command) => command.run(),
         Command::Restore(command) => command.run(),
+        Command::Branch(command) => command.run(),
+        Command::Detach(command) => command.run(),
+        Command::DropBranch(command) => command.run(),
         Command::Salvage(command) => command.run(),
         Command::Verify(command) => command.run(),
         Command::Remove(command) => command.run(),

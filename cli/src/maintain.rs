@@ -31,11 +31,11 @@ impl Snapshot {
     }
 }
 
-/// The store that `restore` or `salvage` makes.
+/// The store that `restore`, `salvage` or `branch` makes.
 #[derive(Args)]
-struct NewStore {
+pub struct NewStore {
     /// The new store's directory. It must not exist
-    new: PathBuf,
+    pub new: PathBuf,
     /// The new store's log, which must be empty [default: inside the new store]
     #[arg(long, value_name = "URL")]
     new_log: Option<String>,
@@ -51,7 +51,7 @@ struct NewStore {
 }
 
 impl NewStore {
-    fn builder(&self) -> Builder {
+    pub fn builder(&self) -> Builder {
         let (log, snapshots) = (self.new_log.as_deref(), self.new_snapshots.as_deref());
         let builder = crate::open::builder(&self.new, log, snapshots);
         match &self.new_key_file {

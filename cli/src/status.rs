@@ -9,6 +9,7 @@ use bytesize::ByteSize;
 use clap::Args;
 use humantime::{format_duration, format_rfc3339_seconds};
 use indicatif::HumanDuration;
+use pagewake::internals;
 use serde_json::json;
 
 use crate::jobs;
@@ -31,11 +32,13 @@ pub struct Status {
 impl Status {
     pub fn run(self) -> Result<()> {
         let reader = self.reading.open(&self.store)?;
-        let status = reader.status()?;
+        let mut status = reader.status()?;
+        let data_bytes = status.databases.iter().map(|(_, bytes)| bytes).sum();
+        status.unfetched_bytes = internals::unfetched_in_directory(&reader).unwrap_or(data_bytes);
         let jobs = jobs::status::read(&reader, &status)?;
         let mut out = stdout().lock();
         if self.json {
-            let mut object = pagewake::internals::status_json(&status);
+            let mut object = internals::status_json(&status);
             object["jobs"] = json!(jobs);
             writeln!(out, "{object}")?;
         } else {
@@ -93,6 +96,23 @@ fn as_lines(status: &pagewake::Status) -> Vec<(&'static str, String)> {
             .iter()
             .map(|(name, bytes)| ("database", format!("{name}, {}", ByteSize(*bytes)))),
     );
+    if status.unfetched_bytes > 0 {
+        let lacking = ByteSize(status.unfetched_bytes);
+        lines.push((
+            "unfetched",
+            format!("{lacking} is not in this directory yet"),
+        ));
+    }
+    lines.extend(
+        status
+            .depends_on
+            .iter()
+            .map(|url| ("depends on", url.clone())),
+    );
+    lines.extend(status.branches.iter().map(|branch| {
+        let (name, id, log) = (&branch.name, &branch.id, &branch.log);
+        ("branch", format!("{name} (id {id}), with its log at {log}"))
+    }));
     lines
 }
 

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
+use pagewake::RestorePoint;
 
 use crate::diagnostics;
 use crate::exit::BadUsage;
@@ -46,6 +47,9 @@ pub struct Export {
     /// The database to copy
     #[arg(long, value_name = "NAME", default_value = "main.db")]
     db: String,
+    /// A position, as `log` lists them, or an RFC 3339 time [default: now]
+    #[arg(long, value_name = "POSITION|TIME")]
+    at: Option<RestorePoint>,
     #[command(flatten)]
     reading: Reading,
 }
@@ -53,10 +57,11 @@ pub struct Export {
 impl Export {
     pub fn run(self) -> Result<()> {
         refuse_other_format(&self.file)?;
-        let bytes = self
-            .reading
-            .open(&self.store)?
-            .export(&self.db, &self.file)?;
+        let reader = match self.at {
+            Some(at) => self.reading.locate.builder(&self.store).open_at(at)?,
+            None => self.reading.open(&self.store)?,
+        };
+        let bytes = reader.export(&self.db, &self.file)?;
         diagnostics::say(format_args!(
             "exported {} to {}",
             ByteSize(bytes),

@@ -1,8 +1,10 @@
-//! Manifests and page deltas.
+//! Manifests, packs and page deltas.
 
 use std::path::{Component, Path};
 
-use pagewake::internals::{decode_manifest, delta};
+use pagewake::internals::{decode_manifest, delta, read_pack};
+use pagewake_proto::PackIndex;
+use prost::Message;
 
 const BLOCK_BYTES: usize = 4096;
 
@@ -10,7 +12,7 @@ pub fn manifest(input: &[u8]) {
     let sealed = [&crc32fast::hash(input).to_le_bytes()[..], input].concat();
     for manifest in [input, &sealed]
         .into_iter()
-        .flat_map(|bytes| decode_manifest("fuzzed", bytes))
+        .flat_map(|bytes| decode_manifest("fuzzed", bytes, None))
     {
         for name in manifest
             .files
@@ -23,6 +25,27 @@ pub fn manifest(input: &[u8]) {
                 "{name:?} leaves its directory"
             );
         }
+    }
+}
+
+/// The input's first byte says how long the index is, which ends the rest.
+pub fn pack(input: &[u8]) {
+    let Some((index_bytes, pack)) = input.split_first() else {
+        return;
+    };
+    let _ = read_pack(pack, usize::from(*index_bytes));
+    let (frames, index) = pack.split_at(pack.len().saturating_sub(usize::from(*index_bytes)));
+    let (Ok(mut index), mut rest) = (PackIndex::decode(index), frames) else {
+        return;
+    };
+    for file in &mut index.files {
+        let frames = (file.frame_bytes.iter()).map(|bytes| rest.split_off(..*bytes as usize));
+        file.frame_checksums = frames.flatten().map(crc32fast::hash).collect();
+    }
+    let lengths = (index.files.iter()).flat_map(|file| file.runs.iter().skip(1).step_by(2));
+    let index_bytes = index.encode_to_vec();
+    if let Ok(count) = read_pack(&[frames, &index_bytes].concat(), index_bytes.len()) {
+        assert_eq!(count, lengths.sum::<u64>());
     }
 }
 

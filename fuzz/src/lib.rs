@@ -7,7 +7,7 @@
 mod formats;
 mod log;
 
-pub use formats::{delta, manifest};
+pub use formats::{delta, manifest, pack};
 pub use log::{chain, record, segment};
 use pagewake_simulator::Script;
 
@@ -62,11 +62,12 @@ mod tests {
     #[test]
     fn every_seed_passes_its_target() {
         type Target = fn(&[u8]);
-        let targets: [(&str, Target); 9] = [
+        let targets: [(&str, Target); _] = [
             ("message", message),
             ("record", record),
             ("segment", segment),
             ("manifest", manifest),
+            ("pack", pack),
             ("delta", delta),
             ("chain", chain),
             ("sql_crash", sql_crash),

@@ -18,6 +18,7 @@ impl From<&Manifest> for SnapshotRef {
         Self {
             bookmark: manifest.bookmark.clone(),
             replay_cost: manifest.replay_cost,
+            has_packs: manifest.state.is_some(),
         }
     }
 }

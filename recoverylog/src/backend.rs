@@ -120,12 +120,12 @@ pub trait LeaseCell: Send + Sync {
     fn put(&self, value: Bytes) -> Result<()>;
 }
 
-/// A place for snapshot files. It must put (whole and multipart), get, list by prefix and delete,
-/// each durably, and show a file only once it is complete.
+/// A place for snapshot files. It must put (whole and multipart), get (whole and by range), list by
+/// prefix and delete, each durably, and show a file only once it is complete.
 #[derive(Clone)]
 pub struct SnapshotPlace {
     pub objects: Arc<dyn ObjectStore>,
-    /// Set if the objects are plain files below this directory, which can be linked.
+    /// Set if the objects are plain files below this directory.
     pub directory: Option<PathBuf>,
 }
 

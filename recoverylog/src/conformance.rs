@@ -216,11 +216,12 @@ fn snapshot_files_round_trip(connect: Connect<'_>) {
     let ours = writer(connect, "objects").snapshot_place().unwrap().objects;
     let theirs = connect("objects").snapshot_place().unwrap().objects;
     runtime::block_on(async move {
-        let (small, large) = (Path::from("manifests/a"), Path::from("files/b.sst"));
+        let (small, large) = (Path::from("manifests/a"), Path::from("files/b.pack"));
         let content = noise(6 << 20);
         ours.put(&small, "old".into()).await.unwrap();
         ours.put(&small, "hints".into()).await.unwrap();
-        let mut upload = WriteMultipart::new(ours.put_multipart(&large).await.unwrap());
+        let parts = ours.put_multipart(&large).await.unwrap();
+        let mut upload = WriteMultipart::new_with_chunk_size(parts, (5 << 20) + 7);
         upload.write(&content);
         assert_eq!(list(&*theirs, "files").await, []);
         upload.finish().await.unwrap();
@@ -233,6 +234,10 @@ fn snapshot_files_round_trip(connect: Connect<'_>) {
             theirs.get(&small).await.unwrap().bytes().await.unwrap(),
             "hints"
         );
+        for range in [0..1, 262_000..800_000, 5_242_000..content.len()] {
+            let wanted = range.start as u64..range.end as u64;
+            assert!(theirs.get_range(&large, wanted).await.unwrap() == content[range]);
+        }
         ours.delete(&large).await.unwrap();
         assert_eq!(list(&*theirs, "files").await, []);
         let gone = theirs.get(&large).await;

@@ -23,6 +23,7 @@ pub struct Played {
 }
 
 /// After [`LogError::Unavailable`] a player can go on. After any other error it must be dropped.
+#[derive(Clone)]
 pub struct Player {
     backend: Arc<dyn Backend>,
     tip: Bookmark,
@@ -78,6 +79,13 @@ impl Player {
     /// Extends the backlog by whatever the log has gained.
     pub fn renew_backlog(&mut self) {
         self.goal = None;
+    }
+
+    /// The next records, as far as they have been fetched and are sound. They stay unplayed.
+    pub fn upcoming(&self) -> impl Iterator<Item = Record> + use<> {
+        let mut copy = self.clone();
+        (copy.goal, copy.unproven) = (Some(Slot(0)), false);
+        std::iter::from_fn(move || Some(copy.play_backlog().ok()??.record))
     }
 
     fn fetch(&mut self, from: Slot, reach: Reach) -> Result<()> {

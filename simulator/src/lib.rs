@@ -20,7 +20,7 @@ mod world;
 
 pub use script::{Script, Step};
 pub use tally::Tally;
-pub use world::run;
+pub use world::{migration, run};
 
 /// Drops steps for as long as the script still fails.
 pub fn shrink(mut script: Script) -> Script {

@@ -7,7 +7,7 @@ use anyhow::Context;
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
-use crate::machine::CallKind::{Log, Snapshots, Vfs};
+use crate::machine::CallKind::{Fetch, Log, Snapshots, Vfs};
 use crate::machine::{CallKind, Effect, Trap};
 use crate::workload::{self, Settings, Statement, pick};
 
@@ -55,8 +55,14 @@ pub enum Step {
     Copy(u32),
     /// Lets the standby catch up, and reads it.
     Follow,
+    /// As `Follow`, first with a fetch that fails after so many. The flag starts a new standby.
+    FollowThroughFault(u32, bool),
     /// Reads the store as of an earlier commit, which the number picks.
     Restore(u32),
+    /// Opens the store as of an earlier commit, and reads nothing yet.
+    Pin(u32),
+    /// Reads that, whatever has been swept since.
+    ReadPinned,
     Verify,
     /// Damages a copy of the log or the snapshots, at a place that the number picks, and opens it.
     Damage(DamageKind, u64),
@@ -167,7 +173,33 @@ impl Script {
         let configure = |rng: &mut Rng| Step::Configure(Settings::random(rng));
         let upkeep = |rng: &mut Rng| Step::Upkeep(workload::upkeep(rng));
         let anywhere = [Vfs, Log];
-        let steps = match rng.u8(..100) {
+        let steps = match rng.u8(..112) {
+            100..105 => vec![
+                Step::Snapshot,
+                transact(rng),
+                Step::Crash(Directory::Lost.into()),
+                pick(
+                    &mut rng.fork(),
+                    &[arm(rng, &[Fetch]), crash(rng), Step::Snapshot],
+                ),
+                transact(rng),
+                pick(&mut rng.fork(), &[upkeep(rng), transact(rng)]),
+            ],
+            105..109 => vec![
+                Step::FollowThroughFault(rng.u32(..6), true),
+                transact(rng),
+                Step::FollowThroughFault(rng.u32(..2), false),
+            ],
+            109..112 => vec![
+                Step::Snapshot,
+                Step::Pin(rng.u32(..)),
+                upkeep(rng),
+                Step::Snapshot,
+                transact(rng),
+                Step::Snapshot,
+                Step::Snapshot,
+                Step::ReadPinned,
+            ],
             0..6 => vec![transact(rng)],
             6..9 => vec![
                 transact(rng),
@@ -247,7 +279,8 @@ fn trap(rng: &mut Rng, network: bool, sites: &[CallKind]) -> Trap {
     let site = pick(rng, sites);
     let (longest, effects): (u32, &[Effect]) = match site {
         Vfs => (400, &[Crash]),
-        Snapshots => (12, &[Crash, Crash, IoError]),
+        Snapshots => (20, &[Crash, Crash, IoError]),
+        Fetch => (6, &[Crash, IoError, Outage]),
         Log if network => (
             8,
             &[
@@ -276,7 +309,7 @@ fn recovery(rng: &mut Rng, network: bool) -> Recovery {
         heals: rng.u8(..3) > 0,
         power_loss: rng.bool(),
         directory: pick(rng, &[Kept, Kept, Kept, Kept, Lost, Lost, Stale, Standby]),
-        trap: (rng.u8(..4) == 0).then(|| trap(rng, network, &[Vfs, Log, Snapshots])),
+        trap: (rng.u8(..4) == 0).then(|| trap(rng, network, &[Vfs, Log, Snapshots, Fetch])),
     }
 }
 

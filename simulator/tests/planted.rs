@@ -18,7 +18,7 @@ fn simulate(fault: Option<&str>, arguments: &[&str]) -> Output {
 fn the_same_seeds_catch_each_planted_fault() {
     let hooks = include_str!("../faults.patch").split("\"PLANT_").skip(1);
     let faults = BTreeSet::from_iter(hooks.filter_map(|rest| rest.split('"').next()));
-    assert_eq!(faults.len(), 10);
+    assert_eq!(faults.len(), 12);
     for fault in faults {
         let output = simulate(Some(fault), &["--seeds", SEEDS, "--no-shrink"]);
         let report = String::from_utf8_lossy(&output.stderr);

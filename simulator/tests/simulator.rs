@@ -2,19 +2,35 @@
 
 use std::ops::Range;
 
-use pagewake_simulator::{Script, reference, run};
+use pagewake_simulator::{Script, Tally, migration, reference, run};
 
 const SEEDS: Range<u64> = 0..60;
 
 fn run_seeds(seeds: impl Iterator<Item = u64>) {
-    let mut cycles = 0;
+    let mut total = Tally::default();
     for seed in seeds {
         let tally = run(&Script::generate(seed));
-        cycles += tally
-            .unwrap_or_else(|failure| panic!("seed {seed}: {failure:#}"))
-            .cycles();
+        total.add(&tally.unwrap_or_else(|failure| panic!("seed {seed}: {failure:#}")));
     }
-    assert!(cycles > 200, "only {cycles} cycles");
+    assert!(total.cycles() > 200, "{total}");
+    for covered in [
+        "partial page directories started",
+        "failed fetches on a standby",
+        "snapshots that merged packs",
+        "pinned reads after sweeps",
+    ] {
+        assert!(total.0.contains_key(covered), "no {covered} in {total}");
+    }
+}
+
+#[test]
+fn a_version_1_store_moves_over_whatever_call_it_is_killed_at() {
+    let fixture = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../tests/fixtures/format-1/store"
+    );
+    let crashes = migration::crash_at_every_call(fixture.as_ref(), &["main.db", "wal.db"]);
+    assert!(crashes.unwrap() > 40);
 }
 
 #[test]

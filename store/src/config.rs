@@ -19,7 +19,8 @@ const LEASES: std::ops::RangeInclusive<Duration> =
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Progress {
-    /// A snapshot's files are being fetched and checked.
+    /// A snapshot is being fetched whole. Opening does that only for a small store, or one of format
+    /// version 1.
     #[non_exhaustive]
     Fetching {
         /// Bytes so far.
@@ -57,8 +58,8 @@ pub struct Tuning {
     /// Dirty blocks go to RocksDB in batches of this size, one at a time. Batches of lightly edited
     /// blocks are larger.
     pub dirty_bytes: usize,
-    /// A snapshot is due when the replay cost of the log's tail reaches this, and a quarter of the
-    /// data.
+    /// A snapshot is due when the replay cost of the log's tail reaches this, and a quarter of what
+    /// has changed.
     pub snapshot_tail_bytes: u64,
     /// Whether leases are renewed and standbys follow by themselves.
     pub timers: bool,
@@ -93,6 +94,10 @@ pub struct Config {
     pub unacknowledged_bytes: usize,
     pub uncovered_bytes: usize,
     pub progress: ProgressFn,
+    /// Whether a reader of a damaged snapshot turns to another.
+    pub replaces_damage: bool,
+    /// Whether a reader pins the packs that it uses.
+    pub pins: bool,
     pub tuning: Tuning,
     pub environment: Arc<dyn Environment>,
     pub backend: Option<Arc<dyn Backend>>,
@@ -122,6 +127,8 @@ impl Config {
             unacknowledged_bytes: 8 << 20,
             uncovered_bytes: 128 << 20,
             progress: Arc::new(drop),
+            replaces_damage: true,
+            pins: true,
             tuning: Tuning::default(),
             environment: Arc::new(Machine),
             backend: None,

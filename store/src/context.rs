@@ -1,11 +1,12 @@
 //! Where one store's parts are: its directory, its log and its snapshots, checked to belong
 //! together.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use pagewake_proto::FORMAT_VERSION;
-use pagewake_recoverylog::{Backend, Bookmark, Location, Player, Position};
+use pagewake_recoverylog::{Backend, Bookmark, Location, Player, Position, SnapshotPlace};
 use parking_lot::Mutex;
 
 use crate::acknowledged::{self, AcknowledgedFile};
@@ -29,6 +30,26 @@ pub struct StoreContext {
     /// Open while the lock is held.
     note: Mutex<Option<AcknowledgedFile>>,
     pub last_handoff: Mutex<LastHandoff>,
+    pub connections: Arc<Connections>,
+}
+
+/// The places for snapshots that a store has connected to, by URL.
+#[derive(Default)]
+pub struct Connections(Mutex<BTreeMap<String, SnapshotPlace>>);
+
+impl Connections {
+    pub fn to(
+        &self,
+        url: &str,
+        connect: impl FnOnce() -> pagewake_recoverylog::Result<SnapshotPlace>,
+    ) -> Result<SnapshotPlace> {
+        if let Some(known) = self.0.lock().get(url) {
+            return Ok(known.clone());
+        }
+        let place = connect()?;
+        self.0.lock().insert(url.into(), place.clone());
+        Ok(place)
+    }
 }
 
 /// What this node knows of the latest handoff that it has read or written.
@@ -77,15 +98,22 @@ impl StoreContext {
             lock: Mutex::default(),
             note: Mutex::default(),
             last_handoff: Mutex::default(),
+            connections: Arc::default(),
         }
     }
 
     /// The same store without the lock, for a recovery in the background that disturbs nothing.
     pub fn reader(&self) -> Arc<Self> {
-        let mut config = self.config.clone();
+        self.reader_with(self.config.clone())
+    }
+
+    pub fn reader_with(&self, mut config: Config) -> Arc<Self> {
         (config.progress, config.cache) = (Arc::new(drop), Some(Cache::new(0)));
         let (directory, location) = (self.directory.clone(), self.log_location.clone());
-        Arc::new(Self::new(config, directory, location, self.log.clone()))
+        Arc::new(Self {
+            connections: self.connections.clone(),
+            ..Self::new(config, directory, location, self.log.clone())
+        })
     }
 
     /// Creates the directory if need be, and locks it.

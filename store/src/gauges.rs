@@ -8,6 +8,8 @@ use pagewake_recoverylog::{Bookmark, Position, runtime};
 
 use crate::context::StoreContext;
 use crate::pages::page_store::PageStore;
+use crate::pages::partial::unfetched_bytes;
+use crate::pages::version::Version;
 
 /// Figures are sampled, so that commits do not pay for them and ages grow on an idle store.
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -35,6 +37,7 @@ pub fn keep_sampling(
 pub struct Gauges {
     position: Gauge,
     snapshot_age: Gauge,
+    unfetched: Gauge,
 }
 
 impl Gauges {
@@ -42,13 +45,21 @@ impl Gauges {
         Self {
             position: gauge!("pagewake_position", labels(context)),
             snapshot_age: gauge!("pagewake_snapshot_age_seconds", labels(context)),
+            unfetched: gauge!("pagewake_unfetched_bytes", labels(context)),
         }
     }
 
     pub(crate) fn set(&self, position: Position, page_store: &PageStore) {
         self.position.set(position.get() as f64);
         // This runs on the shared runtime, which must not wait for a large record.
-        if let Some(catalog) = page_store.try_inspect(|version| version.catalog.clone()) {
+        let look = |version: &Version| {
+            (
+                version.catalog.clone(),
+                unfetched_bytes(&version.on_disk.flushed),
+            )
+        };
+        if let Some((catalog, unfetched)) = page_store.try_inspect(look) {
+            self.unfetched.set(unfetched as f64);
             let age = catalog.snapshots.last().map(|newest| {
                 let taken = Bookmark::from(&newest.bookmark).chain.clock();
                 taken.elapsed().unwrap_or_default().as_secs_f64()

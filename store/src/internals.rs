@@ -4,10 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use pagewake_proto::ManifestFile;
 use pagewake_recoverylog::file::FileLog;
-
 use pagewake_recoverylog::{Backend, Environment, Position, copy_prefix};
-use pagewake_vfs::FileSystem;
+use pagewake_vfs::{BLOCK_BYTES, FileSystem};
 
 use crate::api::builder::Builder;
 use crate::api::joined::Backing;
@@ -21,9 +21,12 @@ pub use crate::directory::SERVE_LOG;
 use crate::error::Result;
 use crate::key::Key;
 pub use crate::pages::delta;
+use crate::pages::partial;
 use crate::primary::freeing;
 use crate::primary::state::Primary;
+use crate::recovery::base::observe_pages;
 pub use crate::snapshot::manifest::decode as decode_manifest;
+use crate::snapshot::pack::Pack;
 pub use crate::tools::contents::Contents;
 
 pub fn tune(mut builder: Builder, tuning: Tuning) -> Builder {
@@ -96,6 +99,40 @@ pub fn catch_up(standby: &Standby) -> Result<()> {
 /// Does what a primary does when its log is full.
 pub fn free_log_space(store: &Store) -> Result<bool> {
     freeing::free_log_space(&primary(store).context)
+}
+
+/// What the primary's page directory lacks.
+pub fn unfetched_bytes(store: &Store) -> Result<u64> {
+    primary(store).page_store.unfetched_bytes()
+}
+
+/// Reads each block of a pack that ends in an index of `index_bytes`, and counts those.
+pub fn read_pack(bytes: &[u8], index_bytes: usize) -> Result<u64> {
+    let index = &bytes[bytes.len().saturating_sub(index_bytes)..];
+    let entry = ManifestFile {
+        size: bytes.len() as u64,
+        index_bytes: index.len() as u64,
+        index_checksum: xxhash_rust::xxh3::xxh3_64(index),
+        ..ManifestFile::default()
+    };
+    let (pack, mut zstd, mut count) = (Pack::open(entry, index, None)?, Default::default(), 0);
+    for (name, blocks) in pack.files() {
+        for index in blocks {
+            let (frame, in_frame) = pack.locate(name, index).expect("a pack has its own blocks");
+            let frame = &pack.frames[frame];
+            let stored = &bytes[frame.bytes.start as usize..frame.bytes.end as usize];
+            let decoded = pack.decode(frame, stored, &mut zstd)?;
+            count += u64::from(!decoded[in_frame * BLOCK_BYTES..][..BLOCK_BYTES].is_empty());
+        }
+    }
+    Ok(count)
+}
+
+/// What the page directory in a reader's store lacks, where the reader's status tells of its own.
+pub fn unfetched_in_directory(reader: &Standby) -> Option<u64> {
+    let context = reader.context();
+    let pages = observe_pages(context, &context.directory.pages()?).ok()?;
+    Some(partial::unfetched_bytes(&pages.flushed))
 }
 
 /// Makes the file log `to`, as a crash right after position `last` would have left `from`.

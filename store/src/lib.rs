@@ -55,7 +55,7 @@ pub use api::builder::Builder;
 pub use api::commit::{Commit, Hold};
 pub use api::connection::{handle::Connection, statement::Statement, transaction::Transaction};
 pub use api::standby::Standby;
-pub use api::status::{Counters, Role, Status};
+pub use api::status::{Branch, Counters, Role, Status};
 pub use api::store::Store;
 pub use cache::Cache;
 pub use config::Progress;

@@ -3,7 +3,7 @@
 mod commits;
 mod encryption;
 pub mod reads;
-mod recovery;
+pub mod recovery;
 mod resources;
 pub mod workload;
 mod works;

@@ -7,36 +7,49 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use pagewake::Store;
+use pagewake::{Builder, Store, internals};
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
 use super::workload::{TABLE, load_plain, load_store, plain};
-use crate::harness::{Bench, median, pagewake, run, scratch, seconds};
+use crate::harness::{Bench, median, run, scratch, seconds};
+use crate::work::library_command;
 
 const FIRST_QUERY: &str = "SELECT max(id) FROM events";
 const MB: f64 = 1e6;
 
-fn file_url(directory: &Path) -> String {
+pub fn file_url(directory: &Path) -> String {
     format!("file://{}", directory.display())
 }
 
-/// The seconds from starting the command, with no store directory, to its answer and exit.
+/// The seconds from starting a process, with no store directory, to its exit with every page local.
 fn cold_recovery(directory: &Path, rows: u64) -> Result<f64> {
     let store = directory.join("store");
     if store.exists() {
         fs::remove_dir_all(&store)?;
     }
-    let mut command = recover_into(directory, directory)?;
-    seconds(|| expect_answer(&mut command, rows))
+    let mut command = library_command("restore", rows, directory, directory)?;
+    seconds(|| run(&mut command).map(drop))
 }
 
-/// Queries a store in `target`, whose log is in `directory`.
-pub fn recover_into(directory: &Path, target: &Path) -> Result<Command> {
-    let mut command = pagewake()?;
-    command.arg("sql").arg(target.join("store"));
-    command.args(["--log", &file_url(&directory.join("log")), FIRST_QUERY]);
-    Ok(command)
+/// Recovers all of a store in `target`, whose log is in `directory`.
+pub fn recover_into(directory: &Path, target: &Path, rows: u64) -> Result<()> {
+    let builder = Store::builder(target.join("store")).log(file_url(&directory.join("log")));
+    let store = open_whole(builder)?;
+    let found: i64 = store
+        .connect()?
+        .query_row(FIRST_QUERY, [], |row| row.get(0))?;
+    ensure!(found as u64 == rows, "the recovered database lacks rows");
+    Ok(store.close()?)
+}
+
+/// Returns once the page directory lacks nothing.
+pub fn open_whole(builder: Builder) -> Result<Store> {
+    let store = builder.open()?;
+    while internals::unfetched_bytes(&store)? > 0 {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(store)
 }
 
 fn expect_answer(command: &mut Command, rows: u64) -> Result<()> {

@@ -50,7 +50,7 @@ pub const WORKS: &[Work] = &[
         name: "restore",
         rows: 1_000_000,
         prepare: load,
-        kind: Kind::Command(recover_into),
+        kind: Kind::Library(recover_into),
     },
 ];
 

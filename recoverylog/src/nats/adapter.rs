@@ -47,23 +47,39 @@ impl ObjectStore for NatsObjects {
     }
 
     async fn get_opts(&self, path: &Path, options: GetOptions) -> object_store::Result<GetResult> {
-        if options.range.is_some() || options.version.is_some() {
-            return Err(unsupported("getting a range or a version"));
+        if options.version.is_some() {
+            return Err(unsupported("getting a version"));
         }
         let entry = self.entry(&self.file_subject(path)).await?;
         let entry = entry.ok_or_else(|| not_found(path))?;
         let meta = entry.describe()?;
         options.check_preconditions(&meta)?;
-        let (objects, path) = (self.clone(), path.clone());
-        let chunks = stream::iter(0..entry.chunks)
+        let (range, indexes, mut offset) = match (options.range, entry.chunk_bytes) {
+            (None, _) => (0..meta.size, 0..entry.chunks, 0),
+            (Some(range), Some(size)) => {
+                let outside = |cause| LogError::refused(format!("cannot read {path}: {cause}"));
+                let range = range.as_range(meta.size).map_err(outside)?;
+                let indexes = range.start / size..range.end.div_ceil(size.get());
+                (range, indexes.clone(), indexes.start * size.get())
+            }
+            (Some(_), None) => return Err(unsupported("getting a range of a version 1 file")),
+        };
+        let (objects, path, wanted) = (self.clone(), path.clone(), range.clone());
+        let chunks = stream::iter(indexes)
             .map(move |index| {
                 let subject = objects.chunk_subject(&entry.upload, index);
                 objects.clone().chunk(path.clone(), subject)
             })
-            .buffered(CHUNKS_IN_FLIGHT);
+            .buffered(CHUNKS_IN_FLIGHT)
+            .map_ok(move |chunk| {
+                let start = offset;
+                offset += chunk.len() as u64;
+                let within = |at: u64| (at.clamp(start, offset) - start) as usize;
+                chunk.slice(within(wanted.start)..within(wanted.end))
+            });
         Ok(GetResult {
             payload: GetResultPayload::Stream(chunks.boxed()),
-            range: 0..meta.size,
+            range,
             meta,
             attributes: Default::default(),
             extensions: Default::default(),

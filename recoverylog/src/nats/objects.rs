@@ -4,6 +4,7 @@
 //! it visible. Each message has a subject of its own, so any request can be repeated.
 
 use std::fmt;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -49,6 +50,8 @@ pub struct Entry {
     pub upload: String,
     pub chunks: u64,
     pub bytes: u64,
+    /// The size of each chunk but the last. Absent in version 1, where sizes vary.
+    pub chunk_bytes: Option<NonZeroU64>,
     pub unix_seconds: i64,
 }
 

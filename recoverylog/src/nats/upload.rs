@@ -1,5 +1,7 @@
 //! One snapshot file on its way into JetStream.
 
+use std::iter::once;
+use std::num::NonZeroU64;
 use std::sync::OnceLock;
 
 use async_trait::async_trait;
@@ -28,6 +30,9 @@ pub struct Upload {
     chunk_bytes: usize,
     chunks: u64,
     bytes: u64,
+    /// What is left of the parts so far. Only the last chunk may be short, so that a range can be
+    /// found.
+    rest: Bytes,
 }
 
 impl Upload {
@@ -41,20 +46,11 @@ impl Upload {
             chunk_bytes,
             chunks: 0,
             bytes: 0,
+            rest: Bytes::new(),
         }
     }
-}
 
-/// Whether the upload with this id, if it is unfinished at the Unix time `now`, will stay so.
-pub fn is_abandoned(id: &str, now: i64) -> bool {
-    let started = id.split('-').next().unwrap_or_default().parse::<i64>();
-    started.is_ok_and(|started| started < now - ABANDONED_AFTER_SECONDS)
-}
-
-#[async_trait]
-impl MultipartUpload for Upload {
-    fn put_part(&mut self, part: PutPayload) -> UploadPart {
-        let part = Bytes::from(part);
+    fn send(&mut self, part: Bytes) -> UploadPart {
         let chunks = part
             .chunks(self.chunk_bytes)
             .map(|chunk| part.slice_ref(chunk));
@@ -81,8 +77,25 @@ impl MultipartUpload for Upload {
                 .map_or(Ok(()), |error| Err(error.into()))
         })
     }
+}
+
+/// Whether the upload with this id, if it is unfinished at the Unix time `now`, will stay so.
+pub fn is_abandoned(id: &str, now: i64) -> bool {
+    let started = id.split('-').next().unwrap_or_default().parse::<i64>();
+    started.is_ok_and(|started| started < now - ABANDONED_AFTER_SECONDS)
+}
+
+#[async_trait]
+impl MultipartUpload for Upload {
+    fn put_part(&mut self, part: PutPayload) -> UploadPart {
+        let mut whole = Bytes::from(PutPayload::from_iter(once(self.rest.clone()).chain(part)));
+        self.rest = whole.split_off(whole.len() - whole.len() % self.chunk_bytes);
+        self.send(whole)
+    }
 
     async fn complete(&mut self) -> object_store::Result<PutResult> {
+        let rest = std::mem::take(&mut self.rest);
+        self.send(rest).await?;
         let now = Utc::now().timestamp();
         if now - self.started > MAX_UPLOAD_SECONDS {
             let path = &self.path;
@@ -95,6 +108,7 @@ impl MultipartUpload for Upload {
             upload: self.id.clone(),
             chunks: self.chunks,
             bytes: self.bytes,
+            chunk_bytes: NonZeroU64::new(self.chunk_bytes as u64),
             unix_seconds: now,
         };
         self.objects.put_entry(&self.path, &entry).await?;

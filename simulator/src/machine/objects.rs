@@ -11,7 +11,6 @@ use object_store::{
     CopyOptions, Error, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta,
     ObjectStore, ObjectStoreExt, PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
 };
-use parking_lot::Mutex;
 
 use super::process::{CallKind, Process};
 
@@ -21,30 +20,20 @@ use super::process::{CallKind, Process};
 pub struct FaultyObjects {
     objects: Arc<InMemory>,
     process: Arc<Process>,
-    last_stage: Arc<Mutex<(&'static str, String)>>,
 }
 
 impl FaultyObjects {
     pub fn new(objects: Arc<InMemory>, process: Arc<Process>) -> Self {
-        Self {
-            objects,
-            process,
-            last_stage: Arc::default(),
-        }
+        Self { objects, process }
     }
 
-    /// RocksDB's own threads decide how many files a snapshot has. For a seed to replay, like calls
-    /// to one folder count as one.
-    fn pass(&self, action: &'static str, path: &Path) -> Result<()> {
-        let folder = path.parts().next().map(|part| part.as_ref().to_owned());
-        let stage = (action, folder.unwrap_or_default());
-        let is_new = std::mem::replace(&mut *self.last_stage.lock(), stage.clone()) != stage;
-        match self.process.is_dead() || is_new && self.process.pass(CallKind::Snapshots).is_some() {
-            true => Err(Error::Generic {
+    fn pass(&self, kind: CallKind) -> Result<()> {
+        match self.process.pass(kind) {
+            Some(_) => Err(Error::Generic {
                 store: "simulated",
                 source: "a simulated fault".into(),
             }),
-            false => Ok(()),
+            None => Ok(()),
         }
     }
 }
@@ -57,7 +46,7 @@ impl ObjectStore for FaultyObjects {
         payload: PutPayload,
         options: PutOptions,
     ) -> Result<PutResult> {
-        self.pass("put", path)?;
+        self.pass(CallKind::Snapshots)?;
         self.objects.put_opts(path, payload, options).await
     }
 
@@ -66,12 +55,12 @@ impl ObjectStore for FaultyObjects {
         path: &Path,
         options: PutMultipartOptions,
     ) -> Result<Box<dyn MultipartUpload>> {
-        self.pass("put", path)?;
+        self.pass(CallKind::Snapshots)?;
         self.objects.put_multipart_opts(path, options).await
     }
 
     async fn get_opts(&self, path: &Path, options: GetOptions) -> Result<GetResult> {
-        self.pass("get", path)?;
+        self.pass((options.range.as_ref()).map_or(CallKind::Snapshots, |_| CallKind::Fetch))?;
         self.objects.get_opts(path, options).await
     }
 
@@ -84,7 +73,7 @@ impl ObjectStore for FaultyObjects {
             let store = store.clone();
             async move {
                 let path = path?;
-                store.pass("delete", &path)?;
+                store.pass(CallKind::Snapshots)?;
                 store.objects.delete(&path).await.map(|()| path)
             }
         };
@@ -92,7 +81,7 @@ impl ObjectStore for FaultyObjects {
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        match self.pass("list", &prefix.cloned().unwrap_or_default()) {
+        match self.pass(CallKind::Snapshots) {
             Ok(()) => self.objects.list(prefix),
             Err(error) => stream::iter([Err(error)]).boxed(),
         }

@@ -18,6 +18,8 @@ pub enum CallKind {
     Log,
     #[serde(alias = "Shelf")]
     Snapshots,
+    /// A read of a part of a pack.
+    Fetch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,7 +1,9 @@
 //! Runs a script.
 
 mod copying;
+mod fetching;
 mod healing;
+pub mod migration;
 mod node;
 mod probes;
 mod recovery;
@@ -90,9 +92,15 @@ impl World {
             Step::Snapshot => {
                 self.last_snapshot = self.primary.store.snapshot()?;
                 self.tally.count("snapshots on request");
+                self.count_merge()?;
             }
             Step::Copy(rows) => self.copy(*rows)?,
             Step::Follow => self.follow()?,
+            Step::FollowThroughFault(after, is_new) => {
+                self.follow_through_fault(*after, *is_new)?
+            }
+            Step::Pin(choice) => self.pin(*choice)?,
+            Step::ReadPinned => self.read_pinned()?,
             Step::Restore(choice) => self.restore(*choice)?,
             Step::Verify => self.verify()?,
             Step::Damage(kind, seed) => self.damage(*kind, *seed)?,

@@ -7,10 +7,10 @@ use futures::executor::block_on;
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use pagewake::internals::{self, decode_manifest};
-use pagewake::{Builder, ErrorKind, Position};
+use pagewake::{Builder, ErrorKind, Position, Store};
 use pagewake_recoverylog::{Bookmark, Player, Slot};
 
-use super::node::{Follower, Node};
+use super::node::{DATABASES, Follower, Node};
 use super::state::World;
 use super::stop::Stop;
 use crate::machine::{Flipped, Storage};
@@ -23,7 +23,7 @@ impl World {
         (self.cluster).builder(&self.cluster.storage, &process, &self.primary.directory)
     }
 
-    pub(super) fn follow(&mut self) -> Result<()> {
+    pub(super) fn standby(&mut self) -> Result<&mut Follower> {
         let follower = match self.standby.take() {
             Some(follower) => follower,
             None => {
@@ -32,24 +32,52 @@ impl World {
                 Follower::new(builder.open_standby()?, process, directory)
             }
         };
-        let follower = self.standby.insert(follower);
+        Ok(self.standby.insert(follower))
+    }
+
+    pub(super) fn follow(&mut self) -> Result<()> {
+        let is_filling = self.cluster.rng.bool();
+        let follower = self.standby()?;
         internals::catch_up(&follower.standby)?;
-        follower.process.run_background();
-        self.tally.count("standby reads");
+        if is_filling {
+            follower.process.run_background();
+        }
         let state = follower.state()?;
+        self.tally.count("standby reads");
         self.model.place(&state).map(drop).context("on the standby")
     }
 
-    pub(super) fn restore(&mut self, choice: u32) -> Result<()> {
+    /// A reader of an earlier commit, which `choice` picks.
+    pub(super) fn look_back(&mut self, choice: u32) -> Result<Option<(Follower, Position)>> {
         let horizon = self.reader_builder().open_read_only()?.status()?.horizon;
         let inside = Vec::from_iter(self.model.positions().filter(|at| *at >= horizon));
         let Some(&position) = inside.get(choice as usize % inside.len().max(1)) else {
+            return Ok(None);
+        };
+        let (process, directory) = (self.cluster.process(), &self.primary.directory);
+        let builder = (self.cluster).builder(&self.cluster.storage, &process, directory);
+        let past = Follower::new(builder.open_at(position)?, process, Default::default());
+        Ok(Some((past, position)))
+    }
+
+    pub(super) fn restore(&mut self, choice: u32) -> Result<()> {
+        let Some((mut past, position)) = self.look_back(choice)? else {
             return Ok(());
         };
-        let past = self.reader_builder().open_at(position)?;
-        let state = Follower::new(past, self.cluster.process(), Default::default()).state()?;
         self.tally.count("earlier commits restored");
-        self.model.check_at(position, &state)
+        self.model.check_at(position, &past.state()?)
+    }
+
+    pub(super) fn count_merge(&mut self) -> Result<()> {
+        let storage = &self.cluster.storage;
+        if let [.., earlier, newest] = &list(storage, Some(&"manifests".into()))?[..] {
+            let read = |path: &Path| anyhow::Ok(decode_manifest("", &get(storage, path)?, None)?);
+            let (earlier, newest) = (read(earlier)?, read(newest)?);
+            if !earlier.files.iter().all(|pack| newest.files.contains(pack)) {
+                self.tally.count("snapshots that merged packs");
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn verify(&mut self) -> Result<()> {
@@ -95,8 +123,14 @@ impl World {
         };
         let handoff = store.position();
         let reopened_at = head_slot(self::newest_snapshot(&copy).unwrap_or(newest_snapshot));
-        let state = match Node::new(store, process.clone(), directory).state(&self.settings) {
+        let mut node = Node::new(store.clone(), process.clone(), directory);
+        let state = match node.state(&self.settings) {
             Ok(state) => state,
+            // A pack is checked as it is read, and `integrity_check` reports what it cannot read.
+            Err(_) if kind == DamageKind::Snapshot && is_export_refused(&store) => {
+                self.tally.count("damage reported");
+                return Ok(());
+            }
             Err(Stop::Store(error)) => bail!("promise 6: damage was read: {error}"),
             Err(Stop::Violation(violation)) => {
                 return Err(violation.context("promise 6: damage was read"));
@@ -120,6 +154,13 @@ impl World {
     }
 }
 
+fn is_export_refused(store: &Store) -> bool {
+    let scratch = tempfile::tempdir().expect("there is room for a scratch directory");
+    let export = |name| store.export(name, scratch.path().join(name));
+    (DATABASES.into_iter())
+        .any(|name| export(name).is_err_and(|error| error.kind() == ErrorKind::Damaged))
+}
+
 fn list(storage: &Storage, folder: Option<&Path>) -> Result<Vec<Path>> {
     let listing = object_store::ObjectStore::list(&*storage.objects, folder);
     Ok(block_on(
@@ -135,7 +176,7 @@ fn newest_snapshot(storage: &Storage) -> Result<Bookmark> {
     let Some(path) = list(storage, Some(&"manifests".into()))?.pop() else {
         return Ok(Bookmark::default());
     };
-    Ok((&decode_manifest(path.as_ref(), &get(storage, &path)?)?.bookmark).into())
+    Ok((&decode_manifest(path.as_ref(), &get(storage, &path)?, None)?.bookmark).into())
 }
 
 fn flip_object(storage: &Storage, rng: &mut Rng) -> Result<()> {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::FutureExt;
-use pagewake::{ErrorKind, Progress};
+use pagewake::{ErrorKind, Progress, internals};
 use pagewake_recoverylog::Environment;
 
 use super::healing::LONG_OUTAGE;
@@ -192,6 +192,14 @@ impl World {
             }
             opened => opened?,
         };
+        if internals::unfetched_bytes(&store)? > 0 {
+            let how = if is_cold {
+                "started"
+            } else {
+                "kept or started"
+            };
+            self.tally.count(format!("partial page directories {how}"));
+        }
         let mut node = Node::new(store, process.clone(), directory);
         let tail = (node.store.position().get()).saturating_sub(self.last_snapshot.get());
         if is_cold && slots.load(Ordering::Relaxed) > tail {

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use fastrand::Rng;
@@ -16,11 +17,19 @@ use crate::script::{Recovery, Setup};
 use crate::tally::Tally;
 use crate::workload::{SCHEMA, Settings};
 
+/// A reader of the past that has read nothing yet.
+pub(super) struct Pinned {
+    pub reader: Follower,
+    pub position: Position,
+    pub since: Duration,
+}
+
 pub(super) struct World {
     pub primary: Node,
     /// A primary that has been replaced and does not know, and its successor's handoff.
     pub paused: Option<(Node, Position)>,
     pub standby: Option<Follower>,
+    pub pinned: Option<Pinned>,
     pub stale: Option<PathBuf>,
     /// How to go on if the armed fault causes an error.
     pub plan: Recovery,
@@ -61,6 +70,7 @@ impl World {
             primary: Node::new(store, process, directory),
             paused: None,
             standby: None,
+            pinned: None,
             stale: None,
             plan: Recovery::default(),
             refused: None,

@@ -16,6 +16,8 @@ use crate::config::{Config, Progress};
 use crate::context::StoreContext;
 use crate::error::{Error, Result};
 use crate::key::{Key, KeyChoice};
+use crate::tools::branch::branch;
+use crate::tools::branches::{detach, drop_branch};
 use crate::tools::entries::{Entries, entries};
 use crate::tools::restore::{RestorePoint, follower_at, restore};
 use crate::tools::salvage::{Salvaged, salvage};
@@ -132,7 +134,8 @@ impl Builder {
         self
     }
 
-    /// Opens the store as its primary: creates it, or recovers whatever the directory lacks.
+    /// Opens the store as its primary: creates it, or recovers it. Pages that the directory lacks
+    /// are fetched when they are read, and in the background.
     ///
     /// If another process has this directory open, it joins that one. Beside a live primary in
     /// another directory it fails with [`Busy`](crate::ErrorKind::Busy). After one that died it
@@ -195,6 +198,28 @@ impl Builder {
     /// unless it was given another.
     pub fn restore_into(self, new: Builder, at: impl Into<RestorePoint>) -> Result<Position> {
         restore(self.0, new.0, at.into())
+    }
+
+    /// Makes the store that `new` describes a writable branch of this one, as it is now or was `at`
+    /// a position or time. Returns the position that it took. This works beside a live primary.
+    ///
+    /// The branch reads this store's snapshot in place, so its cost does not grow with the data.
+    /// This store keeps those files, and must stay where it is, until the branch is
+    /// [detached](Self::detach) or [dropped](Self::drop_branch).
+    pub fn branch(self, new: Builder, at: Option<RestorePoint>) -> Result<Position> {
+        branch(self.0, new.0, at)
+    }
+
+    /// Makes this branch independent, by copying what it still reads from its parent. Returns how
+    /// many bytes that was. This works beside a live primary.
+    pub fn detach(self) -> Result<u64> {
+        detach(self.0)
+    }
+
+    /// Forgets the branch with this name or id, so that the files which only it uses are deleted
+    /// after the next snapshot. A branch that was not detached is then lost.
+    pub fn drop_branch(self, branch: &str) -> Result<()> {
+        drop_branch(self.0, branch)
     }
 
     /// Makes the independent store that `new` describes, from whatever can still be read of this

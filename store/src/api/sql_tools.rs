@@ -49,7 +49,8 @@ impl Builder {
     /// Rebuilds the store from its horizon, compares every page of each later snapshot and of the
     /// page directory with the result, and runs `integrity_check`. Any fault is an error of kind
     /// [`Damaged`](ErrorKind::Damaged) that names its place. This works beside a live primary.
-    pub fn verify(self) -> Result<Verified> {
+    pub fn verify(mut self) -> Result<Verified> {
+        self.0.replaces_damage = false;
         let context = Arc::new(StoreContext::find_existing(self.0)?);
         let mut restarts = 0;
         loop {

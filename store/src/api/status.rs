@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use chrono::{DateTime, SecondsFormat, Utc};
+use pagewake_proto::PinningBranch;
 use pagewake_recoverylog::{Bookmark, Position};
 use pagewake_vfs::Committed;
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,7 @@ use serde_json::{Value, json};
 
 use crate::context::StoreContext;
 use crate::error::Result;
+use crate::pages::partial::unfetched_bytes;
 use crate::pages::version::Version;
 use crate::snapshot::retention::{Retention, bookmarks, horizon};
 
@@ -60,8 +62,26 @@ pub struct Status {
     pub snapshots: Vec<(Position, SystemTime)>,
     /// What the log takes up.
     pub log_bytes: u64,
-    /// What the snapshots take up. Files that are links count in full.
+    /// What the snapshots take up, without what a branch reads from its parent.
     pub snapshot_bytes: u64,
+    /// At most this much of the data is not on this node yet, and is read from a snapshot.
+    pub unfetched_bytes: u64,
+    /// The branches that were made of this store, and are neither detached nor dropped.
+    pub branches: Vec<Branch>,
+    /// For a branch: the URLs of the snapshots that it still depends on.
+    pub depends_on: Vec<String>,
+}
+
+/// A branch, as its parent knows it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Branch {
+    /// Tells it from others of the same name.
+    pub id: String,
+    /// The name of its directory.
+    pub name: String,
+    /// Its log's URL, without secrets.
+    pub log: String,
 }
 
 /// Running totals of one primary.
@@ -92,6 +112,11 @@ impl Status {
         let catalog = repository.apply_marker(&version.catalog, repository.marker()?.as_deref())?;
         let retention = Retention::of(version.handoff.retain_seconds);
         let snapshots = bookmarks(&catalog).map(|end| (end.chain.position, end.chain.clock()));
+        let branch = |(id, PinningBranch { name, log })| Branch { id, name, log };
+        let parents = match version.handoff.is_branch {
+            true => repository.dependence()?.needed_parents(),
+            false => Vec::new(),
+        };
         Ok(Self {
             role,
             store: tip.store.to_string(),
@@ -109,6 +134,9 @@ impl Status {
             snapshots: snapshots.collect(),
             log_bytes: context.log.stored_bytes()?,
             snapshot_bytes: repository.stored_bytes()?,
+            unfetched_bytes: unfetched_bytes(&version.on_disk.flushed),
+            branches: repository.branches()?.into_iter().map(branch).collect(),
+            depends_on: parents.into_iter().map(|place| place.url).collect(),
         })
     }
 }
@@ -119,6 +147,7 @@ pub fn as_json(status: &Status) -> Value {
     let database = |(name, bytes): &(String, u64)| json!({ "name": name, "bytes": bytes });
     let snapshot =
         |&(at, taken): &(Position, _)| json!({ "position": at.get(), "time": time(taken) });
+    let branch = |Branch { id, name, log }: &Branch| json!({ "id": id, "name": name, "log": log });
     json!({
         "store": status.store,
         "log": status.log,
@@ -135,5 +164,8 @@ pub fn as_json(status: &Status) -> Value {
         "snapshots": Value::from_iter(status.snapshots.iter().map(snapshot)),
         "log_bytes": status.log_bytes,
         "snapshot_bytes": status.snapshot_bytes,
+        "unfetched_bytes": status.unfetched_bytes,
+        "branches": Value::from_iter(status.branches.iter().map(branch)),
+        "depends_on": status.depends_on,
     })
 }

@@ -2,7 +2,7 @@
 //! as an edit of its page, and a checkpoint as a reference to the frame.
 
 use pagewake_proto::CopyReference;
-use pagewake_vfs::{BLOCK_BYTES, Block, Origin, View, names};
+use pagewake_vfs::{BLOCK_BYTES, Block, Origin, View, names, pieces};
 
 use super::layer::MAX_FILE_BYTES;
 use crate::error::Result;
@@ -41,10 +41,7 @@ pub fn lay_over(
     old: impl FnOnce() -> Result<Option<Block>>,
     references: &[CopyReference],
 ) -> Result<Block> {
-    let is_covered = references
-        .iter()
-        .any(|reference| reference.length as usize == BLOCK_BYTES);
-    let old = if is_covered { None } else { old()? };
+    let old = if cover_all(references) { None } else { old()? };
     let mut block = old.unwrap_or_else(Block::zeros);
     let bytes = block.edit();
     for reference in references {
@@ -54,7 +51,21 @@ pub fn lay_over(
     Ok(block)
 }
 
-fn source_file(target: &str, reference: &CopyReference) -> String {
+fn cover_all(references: &[CopyReference]) -> bool {
+    (references.iter()).any(|reference| reference.length as usize == BLOCK_BYTES)
+}
+
+/// The blocks that are read to patch block `index` of `name`, each with its file.
+pub fn blocks_read(name: &str, index: u64, references: &[CopyReference]) -> Vec<(String, u64)> {
+    let mut blocks = Vec::from_iter((!cover_all(references)).then(|| (name.into(), index)));
+    for reference in references {
+        let parts = pieces(reference.offset, reference.length as usize);
+        blocks.extend(parts.map(|part| (source_file(name, reference), part.index)));
+    }
+    blocks
+}
+
+pub fn source_file(target: &str, reference: &CopyReference) -> String {
     let database = names::role(target).1;
     match reference.is_from_wal {
         true => names::wal(database),

@@ -3,6 +3,8 @@
 //! Edits build the new block from front to back. Each starts with a varint, `length << 2 | kind`,
 //! and what they do not reach stays as it was.
 
+use std::ops::Range;
+
 use pagewake_vfs::BLOCK_BYTES;
 use prost::encoding::{decode_varint, encode_varint};
 
@@ -76,27 +78,57 @@ pub fn diff(old: &Bytes, new: &Bytes) -> Vec<u8> {
     edits
 }
 
-/// Edits `new`, which must start as a copy of `old`. `None` if the edits are malformed.
-pub fn apply(old: &Bytes, mut edits: &[u8], new: &mut Bytes) -> Option<()> {
+/// Edits that give `new` whatever the old block is.
+pub(super) fn replace(new: &Bytes) -> Vec<u8> {
+    let mut edits = Vec::new();
+    put_literal(&mut edits, new);
+    edits
+}
+
+/// Where a part of the new block comes from.
+pub(super) enum Edit<'a> {
+    /// The old block, from this offset on.
+    Old(usize),
+    Literal(&'a [u8]),
+    Zeros,
+}
+
+/// Gives `visit` each part of the new block, in order. `None` if the edits are malformed.
+pub(super) fn parse<'a>(
+    mut edits: &'a [u8],
+    mut visit: impl FnMut(Range<usize>, Edit<'a>),
+) -> Option<()> {
     let take_number = |edits: &mut &[u8]| {
         u16::try_from(decode_varint(edits).ok()?)
             .ok()
             .map(usize::from)
     };
-    let mut rest = &mut new[..];
+    let mut at = 0;
     while !edits.is_empty() {
         let header = take_number(&mut edits)?;
-        let target = rest.split_off_mut(..header >> 2)?;
-        match header & 3 {
-            KEEP => {}
-            LITERAL => target.copy_from_slice(edits.split_off(..target.len())?),
-            MOVE => {
-                target.copy_from_slice(old.get(take_number(&mut edits)?..)?.get(..target.len())?)
-            }
-            _ => target.fill(0),
-        }
+        let length = header >> 2;
+        let fitting = |start: usize| (start + length <= BLOCK_BYTES).then_some(start);
+        let edit = match header & 3 {
+            KEEP => Edit::Old(at),
+            LITERAL => Edit::Literal(edits.split_off(..length)?),
+            MOVE => Edit::Old(fitting(take_number(&mut edits)?)?),
+            _ => Edit::Zeros,
+        };
+        visit(fitting(at)?..at + length, edit);
+        at += length;
     }
+    visit(at..BLOCK_BYTES, Edit::Old(at));
     Some(())
+}
+
+/// Edits `new`, which must start as a copy of `old`. `None` if the edits are malformed.
+pub fn apply(old: &Bytes, edits: &[u8], new: &mut Bytes) -> Option<()> {
+    parse(edits, |part, edit| match edit {
+        Edit::Old(start) if start == part.start => {}
+        Edit::Old(start) => new[part.clone()].copy_from_slice(&old[start..][..part.len()]),
+        Edit::Literal(bytes) => new[part].copy_from_slice(bytes),
+        Edit::Zeros => new[part].fill(0),
+    })
 }
 
 fn put_edit(edits: &mut Vec<u8>, kind: usize, length: usize) {

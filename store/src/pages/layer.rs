@@ -3,7 +3,7 @@
 use pagewake_vfs::Block;
 
 /// SQLite's largest database: 2^32 pages of 64 KiB.
-pub(super) const MAX_FILE_BYTES: u64 = 1 << 48;
+pub const MAX_FILE_BYTES: u64 = 1 << 48;
 
 /// Blocks that are newer than what lies below.
 #[derive(Clone)]

@@ -1,15 +1,20 @@
 //! The current version of a store, and the flushes that keep its dirty blocks bounded.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use pagewake_proto::Record;
 use pagewake_proto::record::Body;
+use pagewake_proto::{Action, Record};
 use pagewake_recoverylog::{Bookmark, Environment, LogError, catch_panic};
 use pagewake_vfs::Block;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::block_set::BlockSet;
+use super::copy_references::are_valid;
+use super::reading::MAX_HELD_BLOCKS;
+use super::rocks_snapshot::RocksSnapshot;
 use super::version::{BlockLocation, Version};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
@@ -24,8 +29,8 @@ pub struct PageStore {
     flushed: Condvar,
     /// Mirrors whether `State::version` is an error, for the check that every read makes.
     stopped: AtomicBool,
-    dirty_limit_bytes: usize,
-    environment: Arc<dyn Environment>,
+    pub(super) dirty_limit_bytes: usize,
+    pub(super) environment: Arc<dyn Environment>,
 }
 
 struct State {
@@ -126,6 +131,41 @@ impl PageStore {
         changed.map_err(|cause| self.fail(&mut state, cause))
     }
 
+    /// Fetches the blocks that replaying `record` needs. If there are any, it also fetches those of
+    /// the `later` records, so that each does not wait for a round trip of its own.
+    pub fn fetch_for<I: Iterator<Item = Record>>(
+        &self,
+        record: &Record,
+        later: impl FnOnce() -> I,
+    ) -> Result<()> {
+        if self.inspect(|version| version.on_disk.remote.is_none())? {
+            return Ok(());
+        }
+        let (version, mut wanted) = (self.view()?, BTreeMap::new());
+        let add = |record: &Record, wanted: &mut BTreeMap<_, _>| {
+            let Some(Body::Changes(changes)) = &record.body else {
+                return;
+            };
+            for file in (changes.files.iter()).filter(|file| file.action() == Action::Modify) {
+                for patch in (file.patches.iter()).filter(|patch| are_valid(&patch.references)) {
+                    version.note_blocks_read((&file.name, patch.block), &patch.references, wanted);
+                }
+            }
+        };
+        add(record, &mut wanted);
+        if version.on_disk.hold(&wanted, false)? {
+            return Ok(());
+        }
+        for record in later() {
+            if wanted.values().map(BlockSet::len).sum::<u64>() >= MAX_HELD_BLOCKS as u64 {
+                break;
+            }
+            add(&record, &mut wanted);
+        }
+        version.on_disk.hold(&wanted, true).map(drop)
+    }
+
+    /// [`Self::fetch_for`] must have been called for this record.
     pub fn replay(&self, record: &Record) -> Result<()> {
         self.change(|version| {
             if let Some(Body::Changes(changes)) = &record.body {
@@ -172,6 +212,32 @@ impl PageStore {
             self.run_or_wait(&mut state)?;
         }
         Ok(())
+    }
+
+    /// Lets `write` add to the flushed state, between two flushes. Returns false if there was no
+    /// such moment within `patience`.
+    pub(super) fn amend(
+        self: &Arc<Self>,
+        patience: Duration,
+        write: impl FnOnce(&RocksSnapshot) -> Result<RocksSnapshot>,
+    ) -> Result<bool> {
+        let state = &mut self.state.lock();
+        let is_flushing = |state: &mut State| !matches!(state.flush, Flush::Idle);
+        self.flushed.wait_while_for(state, is_flushing, patience);
+        let on_disk = state.version()?.on_disk.clone();
+        if is_flushing(state) {
+            return Ok(false);
+        }
+        state.flush = Flush::Running;
+        let written = MutexGuard::unlocked(state, move || catch_panic(|| write(&on_disk)));
+        (state.flush, state.view) = (Flush::Idle, None);
+        self.flushed.notify_all();
+        match written.map_err(Error::from).flatten() {
+            Ok(on_disk) => state.version()?.finish_flush(on_disk),
+            Err(cause) if cause.is_transient() => return Err(cause),
+            Err(cause) => return Err(self.fail(state, cause)),
+        }
+        Ok(true)
     }
 
     /// Fails every later call, and returns once no flush uses RocksDB.

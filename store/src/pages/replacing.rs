@@ -26,13 +26,14 @@ impl RocksSnapshot {
         flushed: FlushedState,
         layers: &BTreeMap<u64, Layer>,
     ) -> Result<Self> {
-        self.write_or_replace(|on_disk| {
+        let written = self.write_or_replace(|on_disk| {
             match on_disk.flushed.bookmark == flushed.bookmark && !std::ptr::eq(on_disk, self) {
                 // The attempt that failed had already written this state.
                 true => Self::pin(on_disk.directory(), on_disk.flushed.clone(), on_disk.number),
                 false => on_disk.write(flushed.clone(), layers),
             }
-        })
+        });
+        Ok(written?.with_remote(&self.remote))
     }
 
     /// Runs `write` on this state, or after an earlier failure on a copy of it in a new directory.

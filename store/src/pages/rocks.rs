@@ -19,7 +19,7 @@ use prost::Message;
 use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{
     BlockBasedOptions, BoundColumnFamily, ColumnFamilyDescriptor, DBCompressionType,
-    DBWithThreadMode, LogLevel, MultiThreaded, Options, ReadOptions,
+    DBWithThreadMode, LogLevel, MultiThreaded, Options,
 };
 
 use super::families::{DEFAULT_FAMILY, family_name};
@@ -40,8 +40,6 @@ pub(super) const ALWAYS_MAPPED_BYTES: usize = 33 << 20;
 const MAX_MAPPED_MEMTABLES: usize = 8;
 /// For each of the table files that are read side by side.
 const READ_AHEAD_BYTES: usize = 128 << 10;
-/// RocksDB allows no fewer.
-const MIN_OPEN_FILES: i32 = 20;
 
 pub struct PageDirectory {
     pub(super) rocks: Rocks,
@@ -53,7 +51,7 @@ pub struct PageDirectory {
     pub(super) cache_misses: metrics::Counter,
     /// Counts the flushes since opening. A read of an older state must not fill the cache.
     pub(super) newest_flush: RwLock<u64>,
-    /// The state that RocksDB holds. Locked while it changes, and while a checkpoint is made of it.
+    /// The state that RocksDB holds. Locked while it changes.
     pub(super) flushed: Mutex<FlushedState>,
     /// Set after a failed write. The next write then goes to a copy of this directory.
     pub(super) has_failed: AtomicBool,
@@ -134,48 +132,11 @@ impl PageDirectory {
         }))
     }
 
-    /// Links the newest files into `target`, which must not exist, and returns the state that they
-    /// hold.
-    pub fn checkpoint(&self, target: &Path) -> Result<FlushedState> {
-        let flushed = self.flushed.lock();
+    /// Links the newest files into `target`, which must not exist.
+    pub fn checkpoint(&self, target: &Path) -> Result<()> {
         let made = Checkpoint::new(&self.rocks)
             .and_then(|checkpoint| checkpoint.create_checkpoint(target));
-        made.map_err(failure(&self.path))?;
-        Ok(flushed.clone())
-    }
-
-    /// Has RocksDB check each block of these table files of a checkpoint, by reading their keys.
-    pub fn check_tables(&self, checkpoint: &Path, names: &[&str]) -> Result<()> {
-        let check = || {
-            // Each open table holds its index in memory, and none is read twice.
-            let mut few_open = options();
-            few_open.set_max_open_files(MIN_OPEN_FILES);
-            few_open.set_table_cache_num_shard_bits(0);
-            let rocks = open_read_only(checkpoint, &few_open)?;
-            let mut ranges = rocks.live_files()?;
-            ranges.retain(|table| names.contains(&table.name.trim_start_matches('/')));
-            // In this order, keys that several tables cover are read once.
-            ranges.sort_by_key(|table| (table.column_family_name.clone(), table.start_key.clone()));
-            for tables in ranges.chunk_by(|a, b| a.column_family_name == b.column_family_name) {
-                let Some(family) = rocks.cf_handle(&tables[0].column_family_name) else {
-                    continue;
-                };
-                let mut in_runs = ReadOptions::default();
-                in_runs.set_readahead_size(READ_AHEAD_BYTES);
-                let (mut keys, mut read_to) = (rocks.raw_iterator_cf_opt(&family, in_runs), None);
-                for table in tables {
-                    let start = table.start_key.as_deref().max(read_to);
-                    keys.seek(start.unwrap_or_default());
-                    while keys.valid() && keys.key() <= table.end_key.as_deref() {
-                        keys.next();
-                    }
-                    keys.status()?;
-                    read_to = read_to.max(table.end_key.as_deref());
-                }
-            }
-            Ok(())
-        };
-        check().map_err(failure(&self.path))
+        made.map_err(failure(&self.path))
     }
 
     pub(super) fn family(&self, name: &str) -> Result<Arc<BoundColumnFamily<'_>>> {
@@ -243,7 +204,7 @@ fn options() -> Options {
     table.set_index_block_restart_interval(16);
     // Part of the stored format: a newer RocksDB must not change it unasked.
     table.set_format_version(6);
-    // Otherwise each table file is written, and shipped, again once no reader pins an older
+    // Otherwise each table file is written again once no reader pins an older
     // snapshot, only to zero its sequence numbers. The crate has no setter for this.
     let mut options = Options::default()
         .get_options_from_string("bottommost_file_compaction_delay=2592000")
@@ -257,7 +218,7 @@ fn options() -> Options {
     options.set_bytes_per_sync(1 << 20);
     options.set_max_open_files(512);
     options.set_max_file_opening_threads(2);
-    // Each snapshot copies the manifest.
+    // A reader of a live directory copies the manifest.
     options.set_max_manifest_file_size(256 << 10);
     options.set_manifest_preallocation_size(16 << 10);
     options.set_log_level(LogLevel::Warn);

@@ -1,10 +1,11 @@
-//! One flushed state of a page directory: reading its blocks, and writing the next state.
+//! One flushed state of a page directory: what RocksDB holds of it, and writing the next state.
 
 use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use pagewake_proto::{FORMAT_VERSION, FlushedState, StoredFile};
 use pagewake_recoverylog::Bookmark;
@@ -15,9 +16,11 @@ use rocksdb::{
     BoundColumnFamily, FlushOptions, ReadOptions, SnapshotWithThreadMode, WriteBatch, WriteOptions,
 };
 
+use super::block_set::block_count;
 use super::families::{self, BlockKey, DEFAULT_FAMILY, family_name};
 use super::layer::Layer;
-use super::read_ahead::{ReadAhead, Step};
+use super::partial::{BlockSource, Remote, unfetched_bytes};
+use super::read_ahead::ReadAhead;
 use super::rocks::{
     ALWAYS_MAPPED_BYTES, FLUSHED_STATE_KEY, PageDirectory, Rocks, damage, failure, family_options,
 };
@@ -52,7 +55,9 @@ pub struct RocksSnapshot {
     files: BTreeMap<u64, StoredFile>,
     /// For each file, how many blocks the load has appended that this flush is part of.
     loaded_blocks: BTreeMap<u64, u64>,
-    read_ahead: Mutex<ReadAhead>,
+    pub(super) read_ahead: Mutex<ReadAhead>,
+    /// Set while the directory is partial.
+    pub(super) remote: Option<Arc<Remote>>,
     pub flushed: FlushedState,
 }
 
@@ -91,8 +96,28 @@ impl RocksSnapshot {
             files: (flushed.files.iter().map(|file| (file.id, file.clone()))).collect(),
             loaded_blocks: BTreeMap::new(),
             read_ahead: Mutex::default(),
+            remote: None,
             flushed,
         })
+    }
+
+    /// Says where the blocks are that a partial directory lacks.
+    pub fn with_source(self, source: Arc<dyn BlockSource>, timeout: Duration) -> Self {
+        let held = Mutex::default();
+        self.with_remote(&Some(Arc::new(Remote {
+            source,
+            timeout,
+            held,
+        })))
+    }
+
+    pub(super) fn with_remote(self, remote: &Option<Arc<Remote>>) -> Self {
+        let remote = remote.clone().filter(|_| self.is_partial());
+        Self { remote, ..self }
+    }
+
+    pub fn is_partial(&self) -> bool {
+        unfetched_bytes(&self.flushed) > 0
     }
 
     pub fn directory(&self) -> &Arc<PageDirectory> {
@@ -103,43 +128,13 @@ impl RocksSnapshot {
         (&self.flushed.bookmark).into()
     }
 
-    pub(super) fn block(&self, file: u64, index: u64) -> Result<Option<Block>> {
+    pub(super) fn cached(&self, file: u64, index: u64) -> Option<Block> {
         let directory = self.directory();
-        let key = directory.cache_key(file, index);
-        if let Some(entry) = directory.cache.0.get(&key)
-            && entry.since_flush <= self.number
-        {
-            directory.cache_hits.increment(1);
-            return Ok(Some(entry.block));
-        }
-        directory.cache_misses.increment(1);
-        let advice = self.read_ahead.lock().advise(file, index);
-        let block = match advice.step {
-            Step::Take(block) => Some(block),
-            Step::ReadOne => self.read_one(file, index)?,
-            Step::ReadMany(indexes) => {
-                let blocks = self.read_many(file, indexes)?;
-                self.read_ahead.lock().supply(file, index, blocks)
-            }
-        };
-        if !directory.cache.admits_run_of(advice.run_blocks) {
-            return Ok(block);
-        }
-        let Some(block) = block else {
-            return Ok(None);
-        };
-        let newest_flush = directory.newest_flush.read();
-        if *newest_flush == self.number {
-            let entry = Entry {
-                since_flush: self.number,
-                block: block.clone(),
-            };
-            directory.cache.0.insert(key, entry);
-        }
-        Ok(Some(block))
+        let entry = directory.cache.0.get(&directory.cache_key(file, index))?;
+        (entry.since_flush <= self.number).then_some(entry.block)
     }
 
-    fn read_one(&self, file: u64, index: u64) -> Result<Option<Block>> {
+    pub(super) fn read_one(&self, file: u64, index: u64) -> Result<Option<Block>> {
         let (directory, handles) = (self.directory(), self.pinned.borrow_dependent());
         let (Some(family), Some(file)) = (handles.families.get(&file), self.stored(file)) else {
             return Ok(None);
@@ -150,7 +145,11 @@ impl RocksSnapshot {
         found.map(|bytes| self.as_block(&bytes)).transpose()
     }
 
-    fn read_many(&self, file: u64, indexes: Range<u64>) -> Result<VecDeque<(u64, Block)>> {
+    pub(super) fn read_many(
+        &self,
+        file: u64,
+        indexes: Range<u64>,
+    ) -> Result<VecDeque<(u64, Block)>> {
         let (directory, handles) = (self.directory(), self.pinned.borrow_dependent());
         let mut blocks = VecDeque::with_capacity(indexes.clone().count());
         let (Some(family), Some(file)) = (handles.families.get(&file), self.stored(file)) else {
@@ -176,12 +175,12 @@ impl RocksSnapshot {
         bytes.try_into().map(Block::copy_of).map_err(wrong_size)
     }
 
-    fn stored(&self, file: u64) -> Option<&StoredFile> {
+    pub(super) fn stored(&self, file: u64) -> Option<&StoredFile> {
         self.files.get(&file)
     }
 
     fn end(&self, file: u64) -> u64 {
-        (self.stored(file)).map_or(0, |stored| stored.size.div_ceil(BLOCK_BYTES as u64))
+        (self.stored(file)).map_or(0, |stored| block_count(stored.size))
     }
 
     fn loaded(&self, file: u64) -> u64 {
@@ -231,16 +230,12 @@ impl RocksSnapshot {
         families::assign(&mut flushed.files, &self.files);
         let directory = self.directory();
         let (rocks, path) = (&directory.rocks, &directory.path);
-        let has_blocks = |layer: &Layer| !layer.blocks.is_empty();
-        let is_written = |file: &&StoredFile| layers.get(&file.id).is_some_and(has_blocks);
-        directory.let_compaction_catch_up(self.flushed.files.iter().filter(is_written));
         let mut current = directory.flushed.lock();
-        let block_count: usize = layers.values().map(|layer| layer.blocks.len()).sum();
-        let mut batch =
-            WriteBatch::with_capacity_bytes(match (block_count + 1) * (BLOCK_BYTES + 16) {
-                small @ ..LARGE_BATCH_BYTES => small,
-                large => large.max(ALWAYS_MAPPED_BYTES),
-            });
+        let blocks: usize = layers.values().map(|layer| layer.blocks.len()).sum();
+        let mut batch = WriteBatch::with_capacity_bytes(match (blocks + 1) * (BLOCK_BYTES + 16) {
+            small @ ..LARGE_BATCH_BYTES => small,
+            large => large.max(ALWAYS_MAPPED_BYTES),
+        });
         let shared = directory.family(DEFAULT_FAMILY)?;
         let mut families = vec![shared.clone()];
         let changes =
@@ -282,7 +277,13 @@ impl RocksSnapshot {
         let mut loaded_blocks = BTreeMap::new();
         let number = self.number + 1;
         *directory.newest_flush.write() = number;
+        // Fetched blocks change nothing that a reader sees.
+        let is_fill = flushed.bookmark == self.flushed.bookmark && self.remote.is_some();
         for (file @ &StoredFile { id, .. }, layer) in changes() {
+            if is_fill {
+                loaded_blocks.insert(id, self.loaded(id));
+                continue;
+            }
             let loaded = self.loaded_after(id, layer);
             loaded_blocks.insert(id, loaded);
             let was_paced = self.loaded(id) >= PACED_LOAD_BLOCKS;
@@ -314,7 +315,7 @@ mod tests {
             name: "main.db".into(),
             id: 1,
             size: blocks * BLOCK_BYTES as u64,
-            is_shared: false,
+            ..StoredFile::default()
         };
         let flushed = FlushedState {
             files: vec![file],

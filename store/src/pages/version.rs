@@ -5,13 +5,17 @@ use std::sync::Arc;
 
 use pagewake_proto::record::Body;
 use pagewake_proto::{
-    Action, Catalog, Changes, CopyReference, FileChange, FlushedState, Handoff, Patch, StoredFile,
+    Action, Catalog, ChangedBlocks, ChangedFile, Changes, CopyReference, FileChange, FlushedState,
+    Handoff, Patch, StoredFile,
 };
 use pagewake_recoverylog::{Bookmark, Position};
 use pagewake_vfs::{BLOCK_BYTES, Block, Blocks, Change, FileStat, View, ZERO_BLOCK, names};
 
+use super::block_set::{BlockSet, block_count, to_runs};
+use super::changed::{self, Changed};
 use super::layer::{Layer, MAX_FILE_BYTES};
 use super::rocks_snapshot::RocksSnapshot;
+use super::tail::Tail;
 use super::{copy_references, delta};
 use crate::error::{Error, Result};
 
@@ -53,8 +57,13 @@ pub(super) enum BlockLocation {
 }
 
 impl Version {
-    pub fn new(on_disk: RocksSnapshot) -> Self {
-        let flushed = &on_disk.flushed;
+    pub fn new(on_disk: impl Into<Arc<RocksSnapshot>>) -> Self {
+        let on_disk = on_disk.into();
+        Self::with_state(on_disk.clone(), &on_disk.flushed)
+    }
+
+    /// The files that `flushed` lists. Their blocks can be read only if `on_disk` holds that state.
+    pub fn with_state(on_disk: Arc<RocksSnapshot>, flushed: &FlushedState) -> Self {
         let file = |stored: &StoredFile| {
             let file = File {
                 id: stored.id,
@@ -66,14 +75,14 @@ impl Version {
         Self {
             files: flushed.files.iter().map(file).collect(),
             next_file_id: flushed.next_file_id,
-            position: on_disk.bookmark().chain.position,
+            position: Bookmark::from(&flushed.bookmark).chain.position,
             replay_cost: flushed.replay_cost,
             frozen_cost: flushed.replay_cost,
             dirty_blocks: 0,
             has_recorded: false,
             catalog: flushed.catalog.clone().unwrap_or_default().into(),
             handoff: flushed.handoff.clone().unwrap_or_default().into(),
-            on_disk: on_disk.into(),
+            on_disk,
         }
     }
 
@@ -110,6 +119,54 @@ impl Version {
             .map_or(BlockLocation::Memory(None), |file| file.locate(index))
     }
 
+    /// Reads many blocks of a file, which must be in order, and leaves the cache as it is.
+    pub fn read_all(&self, name: &str, indexes: &[u64]) -> Result<Vec<Option<Block>>> {
+        let (mut blocks, mut places, mut flushed) = (Vec::new(), Vec::new(), Vec::new());
+        for index in indexes {
+            blocks.push(match self.locate(name, *index) {
+                BlockLocation::Memory(block) => block,
+                BlockLocation::RocksSnapshot { .. } => {
+                    places.push(blocks.len());
+                    flushed.push(*index);
+                    None
+                }
+            });
+        }
+        if let Some(file) = self.files.get(name) {
+            for (at, block) in places
+                .into_iter()
+                .zip(self.on_disk.read_all(file.id, &flushed)?)
+            {
+                blocks[at] = block;
+            }
+        }
+        Ok(blocks)
+    }
+
+    /// Adds the flushed blocks that a patch reads to `wanted`, by file.
+    pub(super) fn note_blocks_read(
+        &self,
+        (name, index): (&str, u64),
+        references: &[CopyReference],
+        wanted: &mut BTreeMap<u64, BlockSet>,
+    ) {
+        for (name, index) in copy_references::blocks_read(name, index, references) {
+            if let BlockLocation::RocksSnapshot { file } = self.locate(&name, index) {
+                wanted.entry(file).or_default().insert(index);
+            }
+        }
+    }
+
+    /// Whether the block that a patch edits can be read without a fetch.
+    fn has_base(&self, name: &str, index: u64, references: &[CopyReference]) -> Result<bool> {
+        if self.on_disk.remote.is_none() {
+            return Ok(true);
+        }
+        let mut wanted = BTreeMap::new();
+        self.note_blocks_read((name, index), references, &mut wanted);
+        self.on_disk.hold(&wanted, false)
+    }
+
     /// Applies the primary's own changes, and returns them as patches for the log.
     pub fn record(&mut self, changes: Vec<Change>) -> Result<Vec<FileChange>> {
         self.has_recorded = true;
@@ -133,11 +190,15 @@ impl Version {
             change.patches.reserve_exact(overlay.blocks.len());
             for (index, block) in overlay.blocks {
                 let origins = overlay.origins.remove(&index).unwrap_or_default();
-                let references = copy_references::from_origins(self, &name, origins);
-                let old = self.base(&name, index, &references)?;
-                let edits = delta::diff(old.as_deref().unwrap_or(&ZERO_BLOCK), &block);
-                // `put` can reuse the old block's memory only if nothing else holds it.
-                drop(old);
+                let mut references = copy_references::from_origins(self, &name, origins);
+                let edits = if self.has_base(&name, index, &references)? {
+                    let old = self.base(&name, index, &references)?;
+                    delta::diff(old.as_deref().unwrap_or(&ZERO_BLOCK), &block)
+                } else {
+                    // A commit is decided by now, so it must not depend on a fetch.
+                    references.clear();
+                    delta::replace(&block)
+                };
                 if !edits.is_empty() || !references.is_empty() {
                     change.patches.push(Patch {
                         block: index,
@@ -159,7 +220,33 @@ impl Version {
 
     /// Applies another writer's changes. After an error this version must not be used.
     pub(super) fn replay(&mut self, changes: &Changes) -> Result<()> {
-        let position = self.position.next();
+        self.replay_with(changes, |version, name, patch| {
+            let old = version.base(name, patch.block, &patch.references)?;
+            let old = old.as_deref().unwrap_or(&ZERO_BLOCK);
+            let mut new = Block::copy_of(old);
+            let fits = delta::apply(old, &patch.edits, new.edit()).is_some()
+                && crc32fast::hash(&new[..]) == patch.checksum;
+            version.put(name, patch.block, new);
+            Ok(fits)
+        })
+    }
+
+    /// Moves past a record, and leaves its patches to `tail`. No block can be read afterwards.
+    pub fn defer(&mut self, body: &Body, tail: &mut Tail) -> Result<()> {
+        if let Body::Changes(changes) = body {
+            self.replay_with(changes, |_, _, _| Ok(true))?;
+            changes.files.iter().for_each(|change| tail.add(change));
+        }
+        self.advance(body);
+        Ok(())
+    }
+
+    /// `apply` says whether the patch fits.
+    fn replay_with(
+        &mut self,
+        changes: &Changes,
+        apply: impl Fn(&mut Self, &str, &Patch) -> Result<bool>,
+    ) -> Result<()> {
         for change in &changes.files {
             if change.action() == Action::Delete {
                 self.remove(&change.name);
@@ -167,24 +254,17 @@ impl Version {
             }
             self.start_change(change)?;
             for patch in &change.patches {
-                let mismatch = || {
-                    Error::damaged(format!(
-                        "the record at position {position} does not fit block {} of {}",
-                        patch.block, change.name
-                    ))
-                };
-                if patch.block >= change.size.div_ceil(BLOCK_BYTES as u64)
+                if patch.block >= block_count(change.size)
                     || !copy_references::are_valid(&patch.references)
+                    || !apply(self, &change.name, patch)?
                 {
-                    return Err(mismatch());
+                    return Err(Error::damaged(format!(
+                        "the record at position {} does not fit block {} of {}",
+                        self.position.next(),
+                        patch.block,
+                        change.name
+                    )));
                 }
-                let old = self.base(&change.name, patch.block, &patch.references)?;
-                let old = old.as_deref().unwrap_or(&ZERO_BLOCK);
-                let mut new = Block::copy_of(old);
-                delta::apply(old, &patch.edits, new.edit())
-                    .filter(|()| crc32fast::hash(&new[..]) == patch.checksum)
-                    .ok_or_else(mismatch)?;
-                self.put(&change.name, patch.block, new);
             }
             self.changing(&change.name).size = change.size;
         }
@@ -274,6 +354,7 @@ impl Version {
             Body::Handoff(handoff) => {
                 self.handoff = Arc::new(Handoff {
                     retain_seconds: handoff.retain_seconds.or(self.handoff.retain_seconds),
+                    is_branch: self.handoff.is_branch,
                     ..handoff.clone()
                 });
             }
@@ -291,24 +372,96 @@ impl Version {
         self.clone()
     }
 
-    /// Writes a frozen version out. The log must hold `bookmark`, which is at its position.
-    pub(super) fn flush(&self, bookmark: Bookmark) -> Result<RocksSnapshot> {
+    /// Everything but the blocks. `bookmark` must be at this version's position.
+    pub fn state(&self, bookmark: Bookmark) -> FlushedState {
         let stored = |(name, file): (&Arc<str>, &File)| StoredFile {
             name: name.to_string(),
             id: file.id,
             size: file.size,
-            is_shared: false,
+            ..StoredFile::default()
         };
-        let flushed = FlushedState {
+        FlushedState {
             bookmark: Some(bookmark.into()),
             files: self.files.iter().map(stored).collect(),
             next_file_id: self.next_file_id,
             replay_cost: self.replay_cost,
             catalog: Some((*self.catalog).clone()),
             handoff: Some((*self.handoff).clone()),
-        };
+            ..FlushedState::default()
+        }
+    }
+
+    /// Writes a frozen version out. The log must hold `bookmark`, which is at its position.
+    pub(super) fn flush(&self, bookmark: Bookmark) -> Result<RocksSnapshot> {
+        let (mut flushed, previous) = (self.state(bookmark), &self.on_disk.flushed);
+        flushed.partial_since = previous.partial_since;
+        for (stored, file) in flushed.files.iter_mut().zip(self.files.values()) {
+            if let Some(old) = self.on_disk.stored(file.id) {
+                stored.unfetched_start = old.unfetched_start;
+                stored.unfetched_end = old.unfetched_end.min(file.frozen.kept_blocks);
+            }
+        }
+        changed::note(previous, &mut flushed, self.changed_in(|file| &file.frozen));
         let layers = (self.files.values()).map(|file| (file.id, file.frozen.clone()));
         self.on_disk.advance(flushed, &layers.collect())
+    }
+
+    /// Writes the state of a version whose records were deferred to an empty page directory, which
+    /// then lacks every block.
+    pub fn flush_partial(
+        &self,
+        bookmark: Bookmark,
+        snapshot: &FlushedState,
+        tail: &Tail,
+    ) -> Result<RocksSnapshot> {
+        let mut flushed = self.state(bookmark);
+        flushed.partial_since = self.position.get();
+        for file in &mut flushed.files {
+            file.unfetched_end = block_count(file.size);
+        }
+        changed::note(snapshot, &mut flushed, tail.changed());
+        let layers = (self.files.values()).map(|file| (file.id, Layer::default()));
+        self.on_disk.advance(flushed, &layers.collect())
+    }
+
+    fn changed_in(&self, layer: impl Fn(&File) -> &Layer) -> Vec<ChangedFile> {
+        let changed = self.files.iter().map(|(name, file)| ChangedFile {
+            name: name.to_string(),
+            kept_blocks: match self.on_disk.stored(file.id) {
+                Some(_) => Some(layer(file).kept_blocks).filter(|kept| *kept < u64::MAX),
+                None => Some(0),
+            },
+            runs: to_runs(layer(file).blocks.keys().copied()),
+        });
+        (changed.filter(|file| file.kept_blocks.is_some() || !file.runs.is_empty())).collect()
+    }
+
+    /// At least all that has changed since `position`, if that is known.
+    pub fn changed_since(&self, position: Position) -> Option<Changed> {
+        let (flushed, mut changed) = (&self.on_disk.flushed, Changed::default());
+        let known_since = Position::new(flushed.changed_since?);
+        if !(known_since..=self.position).contains(&position) {
+            return None;
+        }
+        for note in self.notes_after(position) {
+            changed.add(&note.files)?;
+        }
+        changed.add(&self.changed_in(|file| &file.frozen))?;
+        changed.add(&self.changed_in(|file| &file.dirty))?;
+        Some(changed)
+    }
+
+    fn notes_after(&self, position: Position) -> impl Iterator<Item = &ChangedBlocks> {
+        let notes = self.on_disk.flushed.changed.iter();
+        notes.filter(move |note| note.until_position > position.get())
+    }
+
+    /// Roughly what the next snapshot has to hold.
+    pub fn changed_bytes(&self) -> u64 {
+        let newest = (self.catalog.snapshots.last()).map(|newest| Bookmark::from(&newest.bookmark));
+        let notes = self.notes_after(newest.unwrap_or_default().chain.position);
+        let blocks = notes.map(|note| note.blocks).sum::<u64>() + self.dirty_blocks as u64;
+        self.total_bytes().min(blocks * BLOCK_BYTES as u64)
     }
 
     /// Switches to the RocksDB snapshot that now holds the frozen blocks, and drops them.
@@ -322,7 +475,7 @@ impl Version {
 
 impl File {
     fn locate(&self, index: u64) -> BlockLocation {
-        if index >= self.size.div_ceil(BLOCK_BYTES as u64) {
+        if index >= block_count(self.size) {
             return BlockLocation::Memory(None);
         }
         for layer in [&self.dirty, &self.frozen] {

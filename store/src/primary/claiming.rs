@@ -19,7 +19,7 @@ use crate::snapshot::repository::SnapshotRepository;
 
 /// The repository in which the log's writer may put and delete. A copy of a log gets a new one.
 pub fn claim_repository(context: &StoreContext) -> Result<SnapshotRepository> {
-    let beside = SnapshotRepository::beside(&*context.log)?;
+    let beside = context.repository_beside_log()?;
     let Some(old) = beside.pointer()? else {
         return Ok(beside);
     };
@@ -29,10 +29,10 @@ pub fn claim_repository(context: &StoreContext) -> Result<SnapshotRepository> {
     };
     let is_copy = !old.is_for(&context.log_location);
     if is_copy {
-        choose_folder(context, &mut new)?;
+        choose_folder(context, &beside, &mut new)?;
     }
-    let repository = new.open(context.config.snapshots.as_deref())?;
-    let has_moved_in = is_copy && copy_snapshots(context, &context.repository()?, &repository)?;
+    let repository = new.open(&beside, context.config.snapshots.as_deref())?;
+    let has_moved_in = is_copy && copy_snapshots(&context.repository()?, &repository)?;
     if new != old {
         beside.put_pointer(&new)?;
     }
@@ -43,7 +43,11 @@ pub fn claim_repository(context: &StoreContext) -> Result<SnapshotRepository> {
 }
 
 /// Picks the same folder after a failed attempt, so that retries leave no unused folders.
-fn choose_folder(context: &StoreContext, pointer: &mut Pointer) -> Result<()> {
+fn choose_folder(
+    context: &StoreContext,
+    beside: &SnapshotRepository,
+    pointer: &mut Pointer,
+) -> Result<()> {
     let owner = serde_json::to_vec(&pointer.owner).map_err(Error::config)?;
     let folder = pointer.folder.clone();
     let store = folder.split('-').next().unwrap_or_default();
@@ -52,7 +56,7 @@ fn choose_folder(context: &StoreContext, pointer: &mut Pointer) -> Result<()> {
         pointer.folder = format!("{store}-{:016x}", xxh3_64_with_seed(&owner, seed));
         // A log that has been overwritten by a fresh copy has left other snapshots in its folder.
         let found = pointer
-            .open(context.config.snapshots.as_deref())?
+            .open(beside, context.config.snapshots.as_deref())?
             .manifests()?;
         if found.iter().all(|name| ours.contains(name)) {
             break;
@@ -61,22 +65,13 @@ fn choose_folder(context: &StoreContext, pointer: &mut Pointer) -> Result<()> {
     Ok(())
 }
 
-/// Links or copies the snapshots that are ours and whole. Returns false if `from` was never used.
-fn copy_snapshots(
-    context: &StoreContext,
-    from: &SnapshotRepository,
-    to: &SnapshotRepository,
-) -> Result<bool> {
-    let (scratch, marker) = (context.directory.scratch()?, from.marker()?);
-    let mut copied = BTreeSet::new();
+/// Copies the snapshots that are ours and whole. Returns false if `from` was never used.
+fn copy_snapshots(from: &SnapshotRepository, to: &SnapshotRepository) -> Result<bool> {
+    let (marker, mut copied) = (from.marker()?, BTreeSet::new());
     let mut copy = |manifest: Manifest| {
-        for file in &manifest.files {
-            if !copied.contains(&file.object) {
-                let local = scratch.path().join(&file.object);
-                let shipped = (from.fetch_file(file, &local, false, &drop))
-                    .and_then(|()| to.ship(&local, file));
-                let _ = std::fs::remove_file(&local);
-                shipped?;
+        for (file, home) in manifest.files.iter().zip(from.homes(&manifest.files)?) {
+            if !home.is_borrowed && !copied.contains(&file.object) {
+                to.copy(file, &home)?;
                 copied.insert(file.object.clone());
             }
         }

@@ -141,7 +141,8 @@ fn move_horizon(
         }
     }
     if kept.contains_key(&name) {
-        listing.sweep(repository, &kept, new.chain.position)?;
+        let now = context.config.environment.now();
+        listing.sweep(repository, &kept, new.chain.position, now)?;
     }
     Ok(true)
 }

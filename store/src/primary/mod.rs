@@ -2,7 +2,7 @@
 //!
 //! `takeover` makes a node the primary, `volume` is the path of its commits, and `closing` ends it.
 
-mod claiming;
+pub mod claiming;
 mod closing;
 pub mod freeing;
 mod lease;

@@ -12,11 +12,16 @@ use super::freeing::free_log_space;
 use super::state::{Freeing, Primary, Schedule};
 use crate::error::Result;
 use crate::pages::version::Version;
+use crate::snapshot::pins::BranchPins;
 use crate::snapshot::taking::Trigger;
 
-/// A snapshot is due once the replay cost of the log's tail reaches this share of the data, which
-/// bounds recovery's replay.
-const DATA_PER_TAIL: u64 = 4;
+/// A snapshot is due once the replay cost of the log's tail reaches this share of the blocks that
+/// have changed. That bounds both the tail, and what snapshots write for each byte of log.
+const CHANGED_PER_TAIL: u64 = 4;
+/// A cold node has to read the tail before it opens. So after this long a snapshot is due for a
+/// tail that has only reached this share of its usual size.
+const MAX_TAIL_AGE: Duration = Duration::from_secs(300);
+const USUAL_PER_AGED_TAIL: u64 = 32;
 /// In `Schedule::base` while a background snapshot is on its way.
 const SCHEDULED: u64 = u64::MAX;
 /// After an attempt that made no room in a full log.
@@ -27,6 +32,7 @@ impl Schedule {
         Self {
             snapshotter: Mutex::default(),
             base: last_snapshot_cost(version).into(),
+            is_timed: false.into(),
             freeing: Mutex::new(Freeing::Idle),
         }
     }
@@ -71,7 +77,7 @@ impl Primary {
     fn is_snapshot_due(&self, version: &Version, base: u64) -> bool {
         let tail = version.replay_cost.saturating_sub(base);
         tail >= self.context.config.tuning.snapshot_tail_bytes
-            && tail >= version.total_bytes() / DATA_PER_TAIL
+            && tail >= version.changed_bytes() / CHANGED_PER_TAIL
     }
 
     pub(super) fn snapshot_if_due(&self) {
@@ -88,15 +94,76 @@ impl Primary {
 
     /// To be called with the page store locked.
     pub(super) fn schedule_snapshot_if_due(&self, version: &Version) {
-        if self.is_snapshot_due(version, self.snapshots.base.load(Ordering::Relaxed)) {
-            self.snapshots.base.store(SCHEDULED, Ordering::Relaxed);
-            self.spawn(|primary| {
-                primary.snapshot_if_due();
-                // Commits may have made the next one due, and then stopped.
-                let _ = (primary.page_store)
-                    .inspect(|version| primary.schedule_snapshot_if_due(version));
-            });
+        let (base, config) = (
+            self.snapshots.base.load(Ordering::Relaxed),
+            &self.context.config,
+        );
+        let aged_tail = config.tuning.snapshot_tail_bytes / USUAL_PER_AGED_TAIL;
+        if self.is_snapshot_due(version, base) {
+            self.schedule_snapshot();
+        } else if version.replay_cost.saturating_sub(base) >= aged_tail
+            && !self.snapshots.is_timed.swap(true, Ordering::Relaxed)
+        {
+            let this = self.this.clone();
+            let check = move || {
+                this.upgrade()
+                    .iter()
+                    .for_each(|primary| primary.tail_has_aged(base))
+            };
+            config
+                .environment
+                .spawn_after(MAX_TAIL_AGE, Box::new(check));
         }
+    }
+
+    fn tail_has_aged(&self, base: u64) {
+        let _ = self.page_store.inspect(|version| {
+            self.snapshots.is_timed.store(false, Ordering::Relaxed);
+            match self.snapshots.base.load(Ordering::Relaxed) == base {
+                true => self.schedule_snapshot(),
+                false => self.schedule_snapshot_if_due(version),
+            }
+        });
+    }
+
+    fn schedule_snapshot(&self) {
+        self.snapshots.base.store(SCHEDULED, Ordering::Relaxed);
+        self.spawn(|primary| {
+            primary.snapshot_if_due();
+            // Commits may have made the next one due, and then stopped.
+            let _ =
+                (primary.page_store).inspect(|version| primary.schedule_snapshot_if_due(version));
+        });
+    }
+
+    /// For a new primary: takes over what its predecessors have left undone.
+    pub(super) fn look_after_snapshots(&self) {
+        let is_branch = self.page_store.inspect(|version| {
+            match version
+                .catalog
+                .snapshots
+                .last()
+                .is_some_and(|newest| !newest.has_packs)
+            {
+                true => self.schedule_snapshot(),
+                false => self.schedule_snapshot_if_due(version),
+            }
+            version.handoff.is_branch
+        });
+        if is_branch.unwrap_or(false)
+            && let Err(error) = self.pin_borrowed_packs()
+        {
+            tracing::warn!("cannot make sure that this branch's parent keeps its packs: {error}");
+        }
+    }
+
+    /// A branch that has been copied or moved has no pins of its own yet.
+    fn pin_borrowed_packs(&self) -> Result<()> {
+        let repository = self.context.repository()?;
+        let dependence = repository.dependence()?;
+        let (directory, log) = (&self.context.directory.path, &self.context.log_location);
+        let pins = BranchPins::of(self.recorder.durable().store, directory, log);
+        pins.pin(&repository, &dependence.needed_parents(), &dependence.homes)
     }
 
     /// Starts a task that gives up old history, to make room in a full log.

@@ -52,6 +52,8 @@ pub struct Schedule {
     pub snapshotter: Mutex<Snapshotter>,
     /// The replay cost at which the tail starts: the last snapshot's, or the last failed attempt's.
     pub base: AtomicU64,
+    /// Whether a timer runs for the tail's age.
+    pub is_timed: AtomicBool,
     pub freeing: Mutex<Freeing>,
 }
 

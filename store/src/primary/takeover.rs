@@ -43,7 +43,8 @@ pub enum Claim {
 
 /// A handoff that is in the log.
 pub struct HandedOff {
-    recorder: Arc<Recorder>,
+    pub recorder: Arc<Recorder>,
+    pub handoff: Handoff,
     lease: Option<LeaseTerm>,
 }
 
@@ -133,7 +134,22 @@ fn contend(follower: &mut Follower, claim: Claim) -> Result<HandedOff> {
 
 /// Appends a handoff at the follower's tip. `None` if the log has grown meanwhile.
 pub fn hand_off(follower: &Follower) -> Result<Option<HandedOff>> {
-    let (log, config) = (&follower.context.log, &follower.context.config);
+    let Some(handed) = append_handoff(&follower.context, follower.tip(), false)? else {
+        return Ok(None);
+    };
+    follower.page_store.change(|version| {
+        version.advance(&Body::Handoff(handed.handoff.clone()));
+        Ok(())
+    })?;
+    Ok(Some(handed))
+}
+
+pub fn append_handoff(
+    context: &Arc<StoreContext>,
+    tip: Bookmark,
+    is_branch: bool,
+) -> Result<Option<HandedOff>> {
+    let (log, config) = (&context.log, &context.config);
     let lease = config.lease.unwrap_or_else(|| log.default_lease());
     let handoff = Handoff {
         node: config.environment.node(),
@@ -142,6 +158,7 @@ pub fn hand_off(follower: &Follower) -> Result<Option<HandedOff>> {
             .retain
             .map(|retain| retain.as_secs_f64().ceil() as u64),
         batch_atomic: (config.has_batch_atomic)(),
+        is_branch,
     };
     let options = RecorderOptions {
         environment: config.environment.clone(),
@@ -150,26 +167,23 @@ pub fn hand_off(follower: &Follower) -> Result<Option<HandedOff>> {
     };
     let sent_at = config.environment.uptime();
     let recorder = loop {
-        let tip = follower.tip();
         match Recorder::take_over(log.clone(), tip, handoff.clone(), options.clone()) {
-            Err(LogError::Full(_)) if free_log_space(&follower.context).unwrap_or(false) => {}
+            Err(LogError::Full(_)) if free_log_space(context).unwrap_or(false) => {}
             taken => break taken?,
         }
     };
-    let Some(recorder) = recorder else {
-        return Ok(None);
-    };
-    follower.page_store.change(|version| {
-        version.advance(&Body::Handoff(handoff));
-        Ok(())
-    })?;
-    let lease = log.lease().map(|_| LeaseTerm::new(lease, sent_at));
-    Ok(Some(HandedOff { recorder, lease }))
+    Ok(recorder.map(|recorder| HandedOff {
+        recorder,
+        handoff,
+        lease: log.lease().map(|_| LeaseTerm::new(lease, sent_at)),
+    }))
 }
 
 /// Turns a follower whose handoff is in the log into a store.
 pub fn start(follower: Follower, permit: WritePermit, handed: HandedOff) -> Result<OpenPrimary> {
-    let HandedOff { recorder, lease } = handed;
+    let HandedOff {
+        recorder, lease, ..
+    } = handed;
     let (context, page_store, head) = (follower.context, follower.page_store, recorder.durable());
     remember(&context, &head).inspect_err(|_| page_store.shut_down())?;
 
@@ -190,6 +204,7 @@ pub fn start(follower: Follower, permit: WritePermit, handed: HandedOff) -> Resu
     });
     (primary.recorder).observe(Box::new(LogObserver::new(&primary)));
     lease::keep(&primary);
+    primary.look_after_snapshots();
     tracing::debug!(position = %head.chain.position, "this node is the primary");
     OpenPrimary::new(primary)
 }
@@ -210,11 +225,11 @@ fn ask_to_step_down(follower: &Follower) -> Result<()> {
 
 /// For a new primary, whose handoff is `head`: binds the directory to the store, and the place
 /// of the snapshots to the log.
-fn remember(context: &StoreContext, head: &Bookmark) -> Result<()> {
+pub fn remember(context: &StoreContext, head: &Bookmark) -> Result<()> {
     context.bind(head)?;
     context.last_handoff.lock().position = head.chain.epoch;
     if let Some(url) = &context.config.snapshots {
-        SnapshotRepository::choose(&*context.log, url, head.store)?;
+        SnapshotRepository::choose(context, url, head.store)?;
     }
     if let Err(error) = claim_repository(context) {
         tracing::warn!(

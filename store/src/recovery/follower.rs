@@ -6,13 +6,16 @@ use std::time::Duration;
 use pagewake_proto::record::Body;
 use pagewake_recoverylog::{Bookmark, LogError, Played, Player, Position, encrypted};
 
-use super::base::{Base, open_base};
+use super::base::{Base, Opened, open_base};
+use super::in_place::is_small;
 use super::lost_records;
+use super::sources::{Copy, Sources};
 use crate::config::Progress;
 use crate::context::{LastHandoff, StoreContext};
 use crate::directory::remove_tree;
 use crate::error::{Error, Result};
 use crate::pages::page_store::{Durability, PageStore};
+use crate::pages::partial::BlockSource;
 use crate::pages::rocks_snapshot::RocksSnapshot;
 use crate::pages::version::Version;
 use crate::snapshot::manifest;
@@ -20,6 +23,8 @@ use crate::snapshot::repository::SnapshotRepository;
 
 /// How often recovery starts again because a primary's trimming overtook it.
 const MAX_RESTARTS: usize = 20;
+/// Most readers answer one query and end, so theirs is no directory worth filling at once.
+const READER_FILL_DELAY: Duration = Duration::from_secs(2);
 /// As the last position to replay: all that the log holds.
 pub const HEAD: Position = Position::new(u64::MAX);
 
@@ -33,6 +38,10 @@ pub struct Follower {
     /// Where the page store stands, if that is the end of a slot.
     bookmark: Option<Bookmark>,
     replayed_bytes: u64,
+    /// A record whose old blocks could not be fetched, to be tried again.
+    unapplied: Option<Played>,
+    /// A catalog has been applied since the last flush.
+    has_new_catalog: bool,
 }
 
 impl Follower {
@@ -50,7 +59,13 @@ impl Follower {
         if context.lock().is_some() {
             (context.bind(&follower.tip())).inspect_err(|_| follower.page_store.shut_down())?;
         }
+        follower.fill_in_background();
         Ok(follower)
+    }
+
+    fn fill_in_background(&self) {
+        let delay = (self.context.lock()).map_or(READER_FILL_DELAY, |_| Duration::ZERO);
+        self.page_store.fill_in_background(delay);
     }
 
     /// Replays the records up to `last` onto the first base that proves sound. `bases` picks
@@ -87,7 +102,7 @@ impl Follower {
     ) -> Result<Self> {
         let (mut faults, mut gap): (Vec<Error>, _) = (Vec::new(), None);
         for base in bases {
-            let (on_disk, path) = match open_base(context, repository, &base) {
+            let opened = match open_base(context, repository, &base, last) {
                 Ok(opened) => opened,
                 Err(error) if error.is_damage() => {
                     faults.push(error);
@@ -98,16 +113,28 @@ impl Follower {
             let is_own = matches!(base, Base::Pages(_));
 
             // A page directory older than the third snapshot is skipped. The log may still reach
-            // it, but the replay could take any time.
-            let position = on_disk.bookmark().chain.position;
-            let is_stale = |third: &String| position < manifest::position_of(third);
-            if position > last
-                || is_own && context.lock().is_some() && manifests.get(2).is_some_and(is_stale)
-            {
+            // it, but the replay could take any time. So could that of a partial one, which has to
+            // fetch what it patches, and gives way to any later snapshot.
+            let (position, path) = (
+                opened.on_disk.bookmark().chain.position,
+                opened.path.clone(),
+            );
+            let rival = manifests.get(if opened.on_disk.is_partial() { 0 } else { 2 });
+            let is_stale = rival.is_some_and(|name| position < manifest::position_of(name));
+            if position > last || is_own && context.lock().is_some() && is_stale {
                 continue;
             }
-            let mut follower = Self::new(context.clone(), on_disk);
-            let Err(error) = follower.replay_with_progress(last) else {
+            let is_at_head = opened.player.is_some();
+            let is_small = is_small(&opened.on_disk.flushed, &context.config.tuning);
+            let mut follower = Self::new(context.clone(), &base, opened);
+            let replayed = match is_at_head {
+                true => Ok(()),
+                false if is_small => {
+                    (follower.fill()).and_then(|()| follower.replay_with_progress(last))
+                }
+                false => follower.replay_with_progress(last),
+            };
+            let Err(error) = replayed else {
                 if context.lock().is_some() {
                     context.directory.remove_pages_except(&path);
                 }
@@ -149,21 +176,37 @@ impl Follower {
         }))
     }
 
-    pub fn new(context: Arc<StoreContext>, on_disk: RocksSnapshot) -> Self {
-        let (bookmark, config, version) =
-            (on_disk.bookmark(), &context.config, Version::new(on_disk));
+    pub fn new(context: Arc<StoreContext>, base: &Base, opened: Opened) -> Self {
+        let (bookmark, config) = (opened.on_disk.bookmark(), &context.config);
+        let version = Version::new(attach_source(&context, base, opened.on_disk, opened.source));
+        if opened.player.is_some() {
+            context.note_acknowledged(&bookmark);
+        }
         *context.last_handoff.lock() = LastHandoff {
             position: bookmark.chain.epoch,
             retain_seconds: version.handoff.retain_seconds,
         };
         Self {
             page_store: PageStore::new(version, config),
-            player: context.player(bookmark),
+            player: opened.player.unwrap_or_else(|| context.player(bookmark)),
             position: bookmark.chain.position,
             bookmark: Some(bookmark),
             replayed_bytes: 0,
+            unapplied: None,
+            has_new_catalog: false,
             context,
         }
+    }
+
+    /// Fetches all that the page directory lacks.
+    pub fn fill(&self) -> Result<()> {
+        let total_bytes = self.page_store.unfetched_bytes()?;
+        self.page_store.fill(|left| {
+            (self.context.config.progress)(Progress::Fetching {
+                done_bytes: total_bytes.saturating_sub(left),
+                total_bytes,
+            })
+        })
     }
 
     /// The position of the last record that has been applied.
@@ -218,6 +261,7 @@ impl Follower {
                     Ok(manifests.iter().cloned().map(Base::Snapshot).collect())
                 };
                 *self = Self::recover_from(&self.context, HEAD, snapshots)?;
+                self.fill_in_background();
                 Ok(true)
             }
             moved => moved,
@@ -228,9 +272,18 @@ impl Follower {
         &mut self,
         play: impl FnOnce(&mut Player) -> Result<Option<Played>, LogError>,
     ) -> Result<bool> {
-        let Some(played) = play(&mut self.player)? else {
+        let unapplied = self.unapplied.take();
+        let Some(played) = unapplied.map_or_else(|| play(&mut self.player), |old| Ok(Some(old)))?
+        else {
             return Ok(false);
         };
+        if let Err(error) = (self.page_store).fetch_for(&played.record, || self.player.upcoming()) {
+            self.unapplied = Some(played);
+            return Err(error);
+        }
+        if matches!(&played.record.body, Some(Body::Handoff(handoff)) if handoff.is_branch) {
+            return Err(self.context.nothing_to_start_from());
+        }
         self.page_store.replay(&played.record)?;
         self.position = self.position.next();
         self.replayed_bytes += played.stored_bytes as u64;
@@ -240,8 +293,13 @@ impl Follower {
             last.position = self.position;
             last.retain_seconds = handoff.retain_seconds.or(last.retain_seconds);
         }
+        self.has_new_catalog |= matches!(played.record.body, Some(Body::Catalog(_)));
         if let Some(bookmark) = self.bookmark {
             self.context.note_acknowledged(&bookmark);
+            // Older snapshots may go now, and only one up to the flushed state can replace them.
+            if std::mem::take(&mut self.has_new_catalog) && self.page_store.unfetched_bytes()? > 0 {
+                self.flush()?;
+            }
             self.page_store.make_room(true, || in_log(bookmark))?;
         }
         Ok(true)
@@ -252,6 +310,39 @@ impl Follower {
         self.bookmark.map_or(Ok(()), |bookmark| {
             self.page_store.flush(|| in_log(bookmark))
         })
+    }
+}
+
+/// Tells a partial page directory where to fetch from. `first` has the store as `on_disk` does.
+pub fn attach_source(
+    context: &StoreContext,
+    base: &Base,
+    on_disk: RocksSnapshot,
+    first: Option<Arc<dyn BlockSource>>,
+) -> RocksSnapshot {
+    if !on_disk.is_partial() {
+        return on_disk;
+    }
+    let position = Position::new(on_disk.flushed.partial_since);
+    let source = match first {
+        Some(source) if !context.config.replaces_damage => source,
+        first => {
+            let first = first.map(|source| Copy {
+                base: base.clone(),
+                position,
+                source,
+            });
+            Arc::new(Sources::new(context, position, first, recover_exactly))
+        }
+    };
+    on_disk.with_source(source, context.config.commit_timeout)
+}
+
+fn recover_exactly(context: &Arc<StoreContext>, base: &Base, at: Position) -> Result<Arc<Version>> {
+    let follower = Follower::recover_from(context, at, |_| Ok(vec![base.clone()]))?;
+    match follower.position == at {
+        true => follower.page_store.view(),
+        false => Err(LogError::Diverged { position: at }.into()),
     }
 }
 

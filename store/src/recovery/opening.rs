@@ -59,7 +59,7 @@ impl StoreContext {
         let log = config.open_log(&location)?;
         let context = Self::new(config, directory, location, log);
         if let Some(url) = &context.config.snapshots {
-            SnapshotRepository::check_choice(&*context.log, url)?;
+            SnapshotRepository::check_choice(&context, url)?;
         }
         let bound = identity.and_then(|identity| Some((identity.store?, identity.log)));
         let (url, path) = (&context.log_url, context.config.directory.display());

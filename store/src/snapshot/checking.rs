@@ -1,6 +1,6 @@
 //! Finding damage in the history that is kept, so that the next catalog can leave it behind.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use pagewake_proto::{Catalog, Manifest};
 use pagewake_recoverylog::{Bookmark, LogError, Position, Slot};
@@ -8,17 +8,23 @@ use pagewake_recoverylog::{Bookmark, LogError, Position, Slot};
 use super::repository::SnapshotRepository;
 use super::retention::horizon;
 use crate::context::StoreContext;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
-/// The files of these snapshots that are missing or fail their checksums.
+/// The files of these snapshots that are missing or fail their checksums, each with its fault.
 pub fn damaged_files<'a>(
     repository: &SnapshotRepository,
     manifests: impl IntoIterator<Item = &'a Manifest>,
-) -> Result<BTreeSet<String>> {
-    let (mut checked, mut damaged) = (BTreeSet::new(), BTreeSet::new());
-    for file in manifests.into_iter().flat_map(|manifest| &manifest.files) {
-        if checked.insert(&file.object) && !repository.is_sound(file)? {
-            damaged.insert(file.object.clone());
+) -> Result<BTreeMap<String, Error>> {
+    let files = manifests.into_iter().flat_map(|manifest| &manifest.files);
+    let files = BTreeMap::from_iter(files.map(|file| (&file.object, file)));
+    let mut damaged = BTreeMap::new();
+    for (file, home) in files
+        .values()
+        .zip(repository.homes(files.values().copied())?)
+    {
+        match home.read_through(file, |_| Ok(())) {
+            Err(fault) if fault.is_damage() => drop(damaged.insert(file.object.clone(), fault)),
+            read => read?,
         }
     }
     Ok(damaged)

@@ -7,14 +7,14 @@
 //! original for a copy costs only space, so in doubt a log is treated as a copy.
 
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use object_store::prefix::PrefixStore;
-use pagewake_recoverylog::{Backend, Location, StoreId};
+use pagewake_proto::Place;
+use pagewake_recoverylog::{Location, StoreId};
 use serde::{Deserialize, Serialize};
 
-use super::repository::{MANIFESTS, SnapshotRepository};
+use super::manifest::MANIFESTS;
+use super::repository::SnapshotRepository;
 use crate::context::StoreContext;
 use crate::error::{Error, Result};
 
@@ -33,7 +33,7 @@ pub struct Pointer {
 /// What tells a log from its copies.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Owner {
-    log: String,
+    pub log: String,
     /// The inode and creation time of a file log's directory.
     inode: Option<(u64, Option<Duration>)>,
 }
@@ -76,17 +76,16 @@ impl Pointer {
     }
 
     /// `url` overrides the place that this points to.
-    pub(crate) fn open(&self, url: Option<&str>) -> Result<SnapshotRepository> {
-        let location = match url {
-            Some(url) => Location::parse_or_recall(url, Some(&self.url))?,
-            None => Location::from_stored(&self.url)?,
+    pub(crate) fn open(
+        &self,
+        beside: &SnapshotRepository,
+        url: Option<&str>,
+    ) -> Result<SnapshotRepository> {
+        let place = Place {
+            url: self.url.clone(),
+            folder: self.folder.clone(),
         };
-        let place = location.open_snapshots()?;
-        Ok(SnapshotRepository {
-            objects: Arc::new(PrefixStore::new(place.objects, &*self.folder)),
-            directory: place.directory.map(|parent| parent.join(&self.folder)),
-            guest_log: None,
-        })
+        beside.at(place, url)
     }
 }
 
@@ -94,31 +93,59 @@ impl StoreContext {
     /// Finds the repository that the log uses. It is looked up each time, since a primary may move
     /// it.
     pub fn repository(&self) -> Result<SnapshotRepository> {
-        let beside = SnapshotRepository::beside(&*self.log)?;
+        let beside = self.repository_beside_log()?;
         let Some(pointer) = beside.pointer()? else {
             return Ok(beside);
         };
         Ok(SnapshotRepository {
             guest_log: (!pointer.is_for(&self.log_location)).then(|| self.log.clone()),
-            ..pointer.open(self.config.snapshots.as_deref())?
+            ..pointer.open(&beside, self.config.snapshots.as_deref())?
+        })
+    }
+
+    /// As [`Self::repository`], for a caller that is no primary and is to write there.
+    pub fn own_repository(&self) -> Result<SnapshotRepository> {
+        let repository = self.repository()?;
+        match repository.guest_log {
+            None => Ok(repository),
+            Some(_) => Err(Error::config(
+                "this store is a copy that still shares its snapshots: open it for writes first",
+            )),
+        }
+    }
+
+    pub fn repository_beside_log(&self) -> Result<SnapshotRepository> {
+        let found = (self.connections).to("the log", || self.log.snapshot_place())?;
+        let location = found.directory.clone().map(Location::File);
+        Ok(SnapshotRepository {
+            objects: found.objects,
+            directory: found.directory,
+            guest_log: None,
+            place: Place {
+                url: location.as_ref().unwrap_or(&self.log_location).to_stored(),
+                folder: String::new(),
+            },
+            cipher: self.log.cipher(),
+            connections: self.connections.clone(),
         })
     }
 }
 
 impl SnapshotRepository {
     /// Refuses a place that would leave the store's snapshots behind.
-    pub fn check_choice(log: &dyn Backend, url: &str) -> Result<()> {
-        let beside = Self::beside(log)?;
+    pub fn check_choice(context: &StoreContext, url: &str) -> Result<()> {
+        let beside = context.repository_beside_log()?;
         let pointer = beside.pointer()?;
         let location = Location::parse_or_recall(url, pointer.as_ref().map(|old| &*old.url))?;
         let is_sound = match pointer {
             None => {
-                location.open_snapshots()?;
+                (context.connections).to(url, || location.open_snapshots())?;
                 beside.is_empty()?
             }
             Some(pointer) if pointer.url == location.to_stored() => true,
             Some(pointer) => {
-                !pointer.open(Some(url))?.is_empty()? || pointer.open(None)?.is_empty()?
+                !pointer.open(&beside, Some(url))?.is_empty()?
+                    || pointer.open(&beside, None)?.is_empty()?
             }
         };
         is_sound.then_some(()).ok_or_else(|| {
@@ -129,16 +156,16 @@ impl SnapshotRepository {
     }
 
     /// Whether the log points to `url`.
-    pub fn is_chosen(log: &dyn Backend, url: &str) -> Result<bool> {
-        let Some(pointer) = Self::beside(log)?.pointer()? else {
+    pub fn is_chosen(context: &StoreContext, url: &str) -> Result<bool> {
+        let Some(pointer) = context.repository_beside_log()?.pointer()? else {
             return Ok(false);
         };
         Ok(Location::parse_or_recall(url, Some(&pointer.url))?.to_stored() == pointer.url)
     }
 
     /// Makes the log point to `url`.
-    pub fn choose(log: &dyn Backend, url: &str, store: StoreId) -> Result<()> {
-        let beside = Self::beside(log)?;
+    pub fn choose(context: &StoreContext, url: &str, store: StoreId) -> Result<()> {
+        let beside = context.repository_beside_log()?;
         let old = beside.pointer()?;
         let url = Location::parse_or_recall(url, old.as_ref().map(|old| &*old.url))?.to_stored();
         match old {
@@ -150,15 +177,6 @@ impl SnapshotRepository {
                 owner: None,
             }),
         }
-    }
-
-    pub(crate) fn beside(log: &dyn Backend) -> Result<Self> {
-        let place = log.snapshot_place()?;
-        Ok(Self {
-            objects: place.objects,
-            directory: place.directory,
-            guest_log: None,
-        })
     }
 
     pub(crate) fn pointer(&self) -> Result<Option<Pointer>> {

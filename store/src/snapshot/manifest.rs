@@ -1,10 +1,13 @@
 //! The bytes and names of manifests.
 
-use pagewake_proto::{FORMAT_VERSION, Manifest, SnapshotRef};
-use pagewake_recoverylog::{Bookmark, Position, check_format};
-use prost::Message;
+use pagewake_proto::{Manifest, ManifestFile, SnapshotRef};
+use pagewake_recoverylog::{Bookmark, Cipher, Position};
 
+use super::envelope;
 use crate::error::{Error, Result};
+use crate::pages::layer::MAX_FILE_BYTES;
+
+pub const MANIFESTS: &str = "manifests";
 
 /// Names sort by position.
 pub fn name(bookmark: &Bookmark) -> String {
@@ -21,28 +24,31 @@ pub fn position(name: &str) -> Option<Position> {
     name.split_once('-')?.0.parse().ok().map(Position::new)
 }
 
-pub fn encode(manifest: &Manifest) -> Vec<u8> {
-    let body = [vec![FORMAT_VERSION], manifest.encode_to_vec()].concat();
-    [&crc32fast::hash(&body).to_le_bytes()[..], &body].concat()
+pub fn encode(manifest: &Manifest, cipher: Option<&Cipher>) -> Vec<u8> {
+    let path = format!("{MANIFESTS}/{}", name(&(&manifest.bookmark).into()));
+    envelope::encode(&path, manifest, cipher)
 }
 
-/// Reads a manifest. `name` is only for errors.
-pub fn decode(name: &str, bytes: &[u8]) -> Result<Manifest> {
-    let damaged = |what: &str| Error::damaged(format!("the snapshot manifest {name} {what}"));
-    let checked = bytes.split_first_chunk();
-    let body =
-        checked.filter(|(checksum, body)| u32::from_le_bytes(**checksum) == crc32fast::hash(body));
-    let Some((_, [version, message @ ..])) = body else {
-        return Err(damaged("fails its checksum"));
-    };
-    check_format(*version, format!("the snapshot {name}"))?;
-    let manifest = Manifest::decode(message).map_err(|_| damaged("cannot be decoded"))?;
+/// Reads the manifest of this name.
+pub fn decode(name: &str, bytes: &[u8], cipher: Option<&Cipher>) -> Result<Manifest> {
+    let manifest: Manifest = envelope::decode(&format!("{MANIFESTS}/{name}"), bytes, cipher)?;
     // These names become paths.
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b".-".contains(&byte);
     let is_plain =
         |name: &str| !name.starts_with('.') && !name.is_empty() && name.bytes().all(is_allowed);
-    if !(manifest.files.iter()).all(|file| is_plain(&file.name) && is_plain(&file.object)) {
-        return Err(damaged("names an impossible file"));
+    let is_possible = |file: &ManifestFile| {
+        is_plain(&file.name)
+            && is_plain(&file.object)
+            && (file.borrowed.iter()).all(|borrowed| is_plain(&borrowed.object))
+            && file.index_bytes <= file.size
+    };
+    let stored = (manifest.state.as_ref()).map_or(&[][..], |state| &state.files);
+    if !manifest.files.iter().all(is_possible)
+        || !stored.iter().all(|file| file.size <= MAX_FILE_BYTES)
+    {
+        return Err(Error::damaged(format!(
+            "the snapshot manifest {name} names an impossible file"
+        )));
     }
     Ok(manifest)
 }

@@ -7,17 +7,18 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::{TryFutureExt, TryStreamExt};
 use object_store::path::Path;
+use object_store::prefix::PrefixStore;
 use object_store::{GetResult, ObjectMeta, ObjectStore, ObjectStoreExt};
-use pagewake_proto::Manifest;
+use pagewake_proto::{Manifest, Place};
 use pagewake_recoverylog::{
-    Backend, Bookmark, LogError, Player, Slot, causes, is_out_of_space, runtime,
+    Backend, Bookmark, Cipher, Location, LogError, Player, Slot, causes, is_out_of_space, runtime,
 };
 
-use super::manifest;
+use super::manifest::{self, MANIFESTS};
+use crate::context::Connections;
 use crate::error::{Error, ErrorKind, Result};
 
 pub const FILES: &str = "files";
-pub const MANIFESTS: &str = "manifests";
 
 #[derive(Clone)]
 pub struct SnapshotRepository {
@@ -25,6 +26,10 @@ pub struct SnapshotRepository {
     pub directory: Option<PathBuf>,
     /// Our log, if it may be a copy of the one that this repository belongs to.
     pub guest_log: Option<Arc<dyn Backend>>,
+    /// How a branch finds this repository.
+    pub place: Place,
+    pub cipher: Option<Arc<Cipher>>,
+    pub connections: Arc<Connections>,
 }
 
 impl SnapshotRepository {
@@ -34,7 +39,32 @@ impl SnapshotRepository {
             objects: Arc::new(object_store::memory::InMemory::new()),
             directory: None,
             guest_log: None,
+            place: Place::default(),
+            cipher: None,
+            connections: Arc::default(),
         }
+    }
+
+    /// The repository at `place`, for the same data key. `url` overrides that of the place.
+    pub fn at(&self, mut place: Place, url: Option<&str>) -> Result<Self> {
+        let location = match url {
+            Some(url) => Location::parse_or_recall(url, Some(&place.url))?,
+            None => Location::from_stored(&place.url)?,
+        };
+        let connect = || location.open_snapshots();
+        let found = self.connections.to(url.unwrap_or(&place.url), connect)?;
+        place.url = location.to_stored();
+        Ok(Self {
+            objects: Arc::new(PrefixStore::new(found.objects, &*place.folder)),
+            directory: found.directory.map(|parent| parent.join(&place.folder)),
+            guest_log: None,
+            place,
+            ..self.clone()
+        })
+    }
+
+    pub fn cipher(&self) -> Option<&Cipher> {
+        self.cipher.as_deref()
     }
 
     /// The names of all manifests, newest first. Some may be in no catalog.
@@ -66,7 +96,8 @@ impl SnapshotRepository {
 
     pub fn manifest(&self, name: &str) -> Result<Manifest> {
         let missing = || Error::damaged(format!("the snapshot manifest {name} is missing"));
-        manifest::decode(name, &self.get(path(MANIFESTS, name))?.ok_or_else(missing)?)
+        let bytes = self.get(path(MANIFESTS, name))?.ok_or_else(missing)?;
+        manifest::decode(name, &bytes, self.cipher())
     }
 
     /// As [`Self::manifest`], with `None` for one that is missing or damaged.
@@ -79,7 +110,10 @@ impl SnapshotRepository {
 
     pub fn put_manifest(&self, manifest: &Manifest) -> Result<()> {
         let name = manifest::name(&(&manifest.bookmark).into());
-        self.put(path(MANIFESTS, &name), manifest::encode(manifest))
+        self.put(
+            path(MANIFESTS, &name),
+            manifest::encode(manifest, self.cipher()),
+        )
     }
 
     /// Deletes a snapshot that ends in a torn last append. No record follows that append, so no

@@ -140,6 +140,7 @@ mod tests {
             let newest = SnapshotRef {
                 replay_cost: chain.position.get(),
                 bookmark: Some(bookmark.into()),
+                has_packs: true,
             };
             let now = UNIX_EPOCH + Duration::from_secs(now);
             catalog = next_catalog(&catalog, newest, now, Duration::from_secs(retain));

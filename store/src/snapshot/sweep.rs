@@ -1,12 +1,13 @@
 //! Deleting what no kept snapshot needs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::SystemTime;
 
 use pagewake_proto::Manifest;
 use pagewake_recoverylog::Position;
 
-use super::manifest;
-use super::repository::{self, FILES, MANIFESTS, SnapshotRepository};
+use super::manifest::{self, MANIFESTS};
+use super::repository::{self, FILES, SnapshotRepository};
 use crate::error::Result;
 
 /// What was in a repository at some moment. Nothing that came later is deleted.
@@ -23,16 +24,24 @@ impl Listing {
         })
     }
 
-    /// Deletes what is not `kept`, if it is from before the kept snapshot at position `before`.
+    /// Deletes what is not `kept` or pinned, if it is from before the kept snapshot at position `before`.
     /// Anything later may be part of a snapshot that another node is about to trim the log to.
     pub fn sweep(
         &self,
         repository: &SnapshotRepository,
         kept: &BTreeMap<String, Manifest>,
         before: Position,
+        now: SystemTime,
     ) -> Result<()> {
+        let pinned = match repository.pinned(now) {
+            Err(error) if error.is_damage() => {
+                tracing::warn!("keeping all snapshot files, since a branch may need any: {error}");
+                self.files.iter().cloned().collect()
+            }
+            pinned => pinned?,
+        };
         let files = kept.values().flat_map(|manifest| &manifest.files);
-        let named: BTreeSet<_> = files.map(|file| &file.object).collect();
+        let named: BTreeSet<_> = files.map(|file| &file.object).chain(&pinned).collect();
         let manifests = (self.manifests.iter()).filter(|name| !kept.contains_key(*name));
         let files = self.files.iter().filter(|name| !named.contains(name));
         // Manifests first, so that none is left without its files.

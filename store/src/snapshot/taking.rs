@@ -1,20 +1,21 @@
 //! Taking a snapshot, and trimming what it makes needless.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::collections::BTreeMap;
 
 use pagewake_proto::{Catalog, Manifest, ManifestFile, SnapshotRef};
-use pagewake_recoverylog::{Bookmark, Position};
+use pagewake_recoverylog::Position;
 
+use super::checking;
 use super::manifest::{self, name_of};
 use super::marker::MARKERS;
-use super::repository::{self, FILES, SnapshotRepository};
+use super::packing::Plan;
+use super::repository::{self, SnapshotRepository};
 use super::retention::{self, Retention};
 use super::sweep::Listing;
-use super::{checking, transfer};
 use crate::context::StoreContext;
 use crate::error::{Error, ErrorKind, Result};
 use crate::pages::page_store::PageStore;
+use crate::pages::version::Version;
 
 /// The log never takes more bytes than this for each unit of replay cost.
 const MAX_LOG_BYTES_PER_COST: u64 = 4;
@@ -24,8 +25,6 @@ const BUDGET_PER_RESERVE: u64 = 8;
 /// What one primary remembers between its snapshots.
 #[derive(Default)]
 pub struct Snapshotter {
-    /// The size and checksum of the last checkpoint's table files, so that each is read only once.
-    fingerprints: BTreeMap<String, (u64, u64)>,
     /// A requested snapshot has read the log up to here.
     checked: Position,
 }
@@ -49,52 +48,35 @@ impl Snapshotter {
         trigger: Trigger,
         log_catalog: impl FnOnce(Catalog) -> Result<()>,
     ) -> Result<Position> {
-        let (pages, catalog, retention) = page_store.inspect(|version| {
-            let pages = version.on_disk.directory().clone();
+        let (on_disk, catalog, retention) = page_store.inspect(|version| {
             let retention = Retention::of(version.handoff.retain_seconds);
-            (pages, version.catalog.clone(), retention)
+            (version.on_disk.clone(), version.catalog.clone(), retention)
         })?;
-        let scratch = context.directory.scratch()?;
-        let (checkpoint, flushed) = pages.compact_and_checkpoint(&scratch)?;
-        let bookmark = Bookmark::from(&flushed.bookmark);
-
+        let (bookmark, flushed) = (on_disk.bookmark(), Version::new(on_disk));
         let position = bookmark.chain.position;
 
         let marker = repository.marker()?;
         let reached = (marker.as_deref()).filter(|name| manifest::position_of(name) <= position);
         let mut catalog = repository.apply_marker(&catalog, reached)?;
         let mut manifests = read_manifests(repository, &catalog)?;
-        let damaged = match trigger {
-            Trigger::Due => BTreeSet::new(),
-            Trigger::Requested => checking::damaged_files(repository, manifests.values())?,
-        };
-        let (files, new) = self.plan(
-            repository,
-            &checkpoint,
-            &bookmark,
-            &manifests,
-            &damaged,
-            trigger,
-        )?;
-        // Our checksum would cover damage that a file already has, and the damaged snapshot would
-        // then replace good ones. So RocksDB checks the new files first.
-        let new_names: Vec<_> = new.iter().map(|file| file.name.as_str()).collect();
-        (pages.check_tables(&checkpoint, &new_names)).map_err(with_advice)?;
-        for file in &new {
-            repository.ship(&checkpoint.join(&file.name), file)?;
+        if trigger == Trigger::Requested {
+            let damaged = checking::damaged_files(repository, manifests.values())?;
+            for fault in damaged.values() {
+                tracing::warn!("giving up the snapshots that need a file: {fault}");
+            }
+            let is_damaged = |file: &ManifestFile| damaged.contains_key(&file.object);
+            manifests.retain(|_, kept| !kept.files.iter().any(is_damaged));
         }
-        let manifest = Manifest {
-            bookmark: flushed.bookmark.clone(),
-            files,
-            replay_cost: flushed.replay_cost,
-        };
+        let earlier = manifests.values().next_back();
+        let mut manifest = Plan::after(earlier, &flushed, repository)?
+            .merge(&flushed)
+            .write(context, repository, &flushed, flushed.state(bookmark))
+            .map_err(with_advice)?;
+        manifest.parents = earlier.map_or(Vec::new(), |earlier| earlier.parents.clone());
         repository.put_manifest(&manifest)?;
-        let newest = SnapshotRef::from(&manifest);
-        drop(scratch);
-        for object in &damaged {
-            tracing::warn!("giving up the snapshots that need the damaged file {object}");
-        }
-        manifests.retain(|_, kept| !kept.files.iter().any(|file| damaged.contains(&file.object)));
+        let (newest, data_bytes) = (SnapshotRef::from(&manifest), flushed.total_bytes());
+        let pages = flushed.on_disk.directory().clone();
+        drop(flushed);
         (catalog.snapshots).retain(|snapshot| manifests.contains_key(&name_of(snapshot)));
         manifests.insert(manifest::name(&bookmark), manifest);
 
@@ -106,7 +88,6 @@ impl Snapshotter {
         if !retention.period().is_zero() {
             checking::drop_trimmed(context, &mut catalog);
         }
-        let data_bytes = flushed.files.iter().map(|file| file.size).sum();
         if let Some(budget) = retention.budget_bytes(&context.config.tuning, data_bytes) {
             fit_budget(context, &mut catalog, &manifests, log_start, budget)?;
             if trigger == Trigger::Requested {
@@ -128,7 +109,7 @@ impl Snapshotter {
             ));
         }
         manifests.retain(|name, _| catalog.snapshots.iter().any(|kept| name_of(kept) == *name));
-        listing.sweep(repository, &manifests, position)?;
+        listing.sweep(repository, &manifests, position, now)?;
         for path in staged {
             let _ = std::fs::remove_file(path);
         }
@@ -141,76 +122,16 @@ impl Snapshotter {
                 }
             }
         }
+        pages.compact_shrunk_files();
         tracing::debug!(%position, "took a snapshot");
         Ok(position)
     }
-
-    /// All of the snapshot's files, and those of them that the repository lacks.
-    fn plan(
-        &mut self,
-        repository: &SnapshotRepository,
-        checkpoint: &Path,
-        bookmark: &Bookmark,
-        kept: &BTreeMap<String, Manifest>,
-        damaged: &BTreeSet<String>,
-        trigger: Trigger,
-    ) -> Result<(Vec<ManifestFile>, Vec<ManifestFile>)> {
-        let present = repository.list(FILES)?;
-        let shipped: BTreeMap<_, _> = (kept.values().flat_map(|manifest| &manifest.files))
-            .filter(|file| present.get(&file.object) == Some(&file.size))
-            .map(|file| ((file.name.as_str(), file.size, file.checksum), file))
-            .collect();
-        // A file that was fetched by linking must not pass for sound with a new checksum.
-        for file in shipped
-            .values()
-            .filter(|file| repository.is_linked(file, checkpoint))
-        {
-            (self.fingerprints).insert(file.name.clone(), (file.size, file.checksum));
-        }
-        let names = transfer::checkpoint_files(checkpoint)?;
-        self.fingerprints
-            .retain(|name, _| transfer::is_immutable(name) && names.binary_search(name).is_ok());
-        let (mut files, mut new) = (Vec::new(), Vec::new());
-        for name in names {
-            let source = checkpoint.join(&name);
-            let known = self.fingerprints.get(&name).copied();
-            let trusted = known.filter(|_| trigger == Trigger::Due);
-            let (size, checksum) = trusted.map_or_else(|| transfer::fingerprint(&source), Ok)?;
-            if known.is_some_and(|known| known != (size, checksum)) {
-                return Err(with_advice(Error::damaged(format!(
-                    "{name} of the page directory has changed on the disk"
-                ))));
-            }
-            self.fingerprints.insert(name.clone(), (size, checksum));
-            // Only table files are shared, so that one small damaged file costs one snapshot.
-            if let Some(file) = shipped.get(&(name.as_str(), size, checksum))
-                && transfer::is_immutable(&name)
-                && !damaged.contains(&file.object)
-            {
-                files.push((*file).clone());
-                continue;
-            }
-            // Two nodes can each make a 000012.sst, so the writer and the content are in the name.
-            let file = ManifestFile {
-                object: format!("{}-{checksum:016x}-{name}", manifest::name(bookmark)),
-                name,
-                size,
-                checksum,
-            };
-            new.push(file.clone());
-            files.push(file);
-        }
-        Ok((files, new))
-    }
 }
 
-/// A table file may be linked into the snapshots, and then the page directory is the best copy
-/// left.
 fn with_advice(error: Error) -> Error {
     match error.kind() {
         ErrorKind::Damaged => Error::damaged(format!(
-            "{error}. If verify names only the page directory, close the store and delete that. \
-             If it names a snapshot file, which may be the same file, delete nothing"
+            "{error}. If verify names only the page directory, close the store and delete that"
         ))
         .caused_by(error),
         _ => error,

@@ -1,192 +1,111 @@
-//! Moving a checkpoint's files to the repository and back.
+//! Moving the bytes of snapshot files to and from the repository.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::MetadataExt;
-use std::panic::resume_unwind;
+use std::io::Write;
+use std::ops::Range;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use futures::StreamExt;
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
 use object_store::ObjectStoreExt;
 use object_store::buffered::BufWriter;
 use pagewake_proto::{Manifest, ManifestFile};
-use pagewake_recoverylog::file::{Fs, RealFs};
 use pagewake_recoverylog::runtime;
 use tokio::io::AsyncWriteExt;
 use xxhash_rust::xxh3::Xxh3;
 
+use super::borrowing::Home;
 use super::repository::{self, FILES, SnapshotRepository, failure};
 use crate::config::{Progress, ProgressFn};
-use crate::directory::create_directory;
 use crate::error::{Error, Result};
 
-const PARALLEL_FETCHES: usize = 4;
 const PARALLEL_PARTS: usize = 2;
-const PART_BYTES: usize = 8 << 20;
+pub const PART_BYTES: usize = 8 << 20;
 
-/// RocksDB never changes a table file, so it can be linked, and shared between snapshots.
-pub fn is_immutable(name: &str) -> bool {
-    name.ends_with(".sst")
+/// A file on its way into the repository. It is given up if it is dropped unfinished.
+pub struct Upload {
+    path: object_store::path::Path,
+    writer: Option<BufWriter>,
 }
 
-/// The names of the files that make up a checkpoint, in order.
-pub fn checkpoint_files(checkpoint: &Path) -> Result<Vec<String>> {
-    let mut names = RealFs
-        .list(checkpoint)
-        .map_err(Error::io("list", checkpoint))?;
-    names.sort();
-    // RocksDB's own write-ahead log is off, and its file is empty.
-    names.retain(|name| !name.ends_with(".log"));
-    Ok(names)
+impl Upload {
+    pub fn put(&mut self, bytes: impl Into<Bytes>) -> Result<()> {
+        let (mut writer, bytes) = (self.writer()?, bytes.into());
+        let put = async move { Ok::<_, Error>((writer.put(bytes).await, Some(writer))) };
+        let outcome;
+        (outcome, self.writer) = runtime::call(put)?;
+        outcome.map_err(failure("write", &self.path))
+    }
+
+    /// Returns once the file is durable.
+    pub fn finish(mut self) -> Result<()> {
+        let (mut writer, failure) = (self.writer()?, failure("write", &self.path));
+        runtime::call(async move { writer.shutdown().await.map_err(failure) })
+    }
+
+    fn writer(&mut self) -> Result<BufWriter> {
+        (self.writer.take()).ok_or_else(|| Error::unavailable("an upload was given up"))
+    }
 }
 
-/// A file's size and checksum.
-pub fn fingerprint(path: &Path) -> Result<(u64, u64)> {
-    let read = || {
-        let (mut file, mut hasher, mut size) = (File::open(path)?, Xxh3::new(), 0);
-        let mut buffer = vec![0; 256 << 10];
-        while let count @ 1.. = file.read(&mut buffer)? {
-            hasher.update(&buffer[..count]);
-            size += count as u64;
+impl Drop for Upload {
+    fn drop(&mut self) {
+        if let Some(mut writer) = self.writer.take() {
+            let _ = runtime::call(async move { writer.abort().await.map_err(Error::unavailable) });
         }
-        Ok((size, hasher.digest()))
-    };
-    read().map_err(Error::io("read", path))
+    }
 }
 
-impl SnapshotRepository {
-    /// Puts a local file in the repository, durably.
-    pub fn ship(&self, source: &Path, file: &ManifestFile) -> Result<()> {
-        if let Some(directory) = self.directory.as_ref().filter(|_| is_immutable(&file.name)) {
-            let folder = directory.join(FILES);
-            create_directory(&folder)?;
-            // It fails across file systems, and then the file is copied like any other.
-            if fs::hard_link(source, folder.join(&file.object)).is_ok() {
-                let synced = File::open(source).and_then(|linked| linked.sync_all());
-                return synced
-                    .and_then(|()| RealFs.sync_directory(&folder))
-                    .map_err(Error::io("sync", &folder));
-            }
+/// Reads all the ranges, with up to `parallel` requests at a time.
+pub fn read_ranges<'a>(
+    ranges: impl Iterator<Item = (&'a Home, Range<u64>)>,
+    parallel: usize,
+) -> Result<Vec<Bytes>> {
+    let reads = Vec::from_iter(ranges.map(|(home, range)| home.clone().read_range(range)));
+    runtime::call(
+        futures::stream::iter(reads)
+            .buffered(parallel)
+            .try_collect(),
+    )
+}
+
+impl Home {
+    fn path(&self) -> object_store::path::Path {
+        repository::path(FILES, &self.object)
+    }
+
+    fn read_failure(&self, cause: object_store::Error) -> Error {
+        match cause {
+            object_store::Error::NotFound { .. } => self.damaged("is missing"),
+            _ => failure("read", &self.path())(cause),
         }
-        let (source, path) = (source.to_owned(), repository::path(FILES, &file.object));
-        let mut upload = BufWriter::with_capacity(self.objects.clone(), path.clone(), PART_BYTES)
-            .with_max_concurrency(PARALLEL_PARTS);
-        let uploading = async move {
-            let source = tokio::fs::File::open(source).await?;
-            let mut source = tokio::io::BufReader::with_capacity(1 << 20, source);
-            if let Err(error) = tokio::io::copy_buf(&mut source, &mut upload).await {
-                let _ = upload.abort().await;
-                return Err(error);
-            }
-            upload.shutdown().await
+    }
+
+    async fn read_range(self, range: Range<u64>) -> Result<Bytes> {
+        let (objects, path) = (&self.repository.objects, self.path());
+        let cause = match objects.get_range(&path, range.clone()).await {
+            Ok(bytes) if bytes.len() as u64 == range.end - range.start => return Ok(bytes),
+            Ok(_) => return Err(self.damaged("is cut short")),
+            Err(cause) => self.read_failure(cause),
         };
-        runtime::call(async move { uploading.await.map_err(failure("write", &path)) })
-    }
-
-    /// Whether the repository's copy and the one in `checkpoint` are the same file on the disk.
-    pub fn is_linked(&self, file: &ManifestFile, checkpoint: &Path) -> bool {
-        let identity = |path| fs::metadata(path).ok().map(|at| (at.dev(), at.ino()));
-        let stored = (self.directory.as_ref())
-            .and_then(|directory| identity(directory.join(FILES).join(&file.object)));
-        stored.is_some() && stored == identity(checkpoint.join(&file.name))
-    }
-
-    /// Reads a file back, and compares it with its checksum.
-    pub fn is_sound(&self, file: &ManifestFile) -> Result<bool> {
-        match self.read_through(file, |_| Ok(())) {
-            Err(error) if error.is_damage() => Ok(false),
-            found => Ok(found? == (file.size, file.checksum)),
+        // A range that starts past the end is refused like any other request.
+        let is_short = async || (objects.head(&path).await).is_ok_and(|file| file.size < self.size);
+        match !cause.is_damage() && is_short().await {
+            true => Err(self.damaged("is cut short")),
+            false => Err(cause),
         }
     }
 
-    /// Fills the new directory `target` with a snapshot's files, each of them checked.
-    pub fn fetch(
+    /// Gives all of the file to `consume`, and then fails unless it has the right checksum.
+    pub fn read_through(
         &self,
-        manifest: &Manifest,
-        target: &Path,
-        sync: bool,
-        progress: &ProgressFn,
+        file: &ManifestFile,
+        mut consume: impl FnMut(Bytes) -> Result<()>,
     ) -> Result<()> {
-        fs::create_dir(target).map_err(Error::io("create", target))?;
-        let sizes = manifest.files.iter().map(|file| file.size);
-        let total_bytes = sizes.fold(0, u64::saturating_add);
-        let (next, done) = (AtomicUsize::new(0), AtomicU64::new(0));
-        let advance = |bytes: u64| {
-            let done_bytes = done.fetch_add(bytes, Ordering::Relaxed) + bytes;
-            progress(Progress::Fetching {
-                done_bytes,
-                total_bytes,
-            });
-        };
-        let work = || {
-            while let Some(file) = manifest.files.get(next.fetch_add(1, Ordering::Relaxed)) {
-                self.fetch_file(file, &target.join(&file.name), sync, &advance)
-                    .inspect_err(|_| next.store(manifest.files.len(), Ordering::Relaxed))?;
-            }
-            Ok(())
-        };
-        std::thread::scope(|scope| {
-            let workers = [(); PARALLEL_FETCHES].map(|()| scope.spawn(work));
-            let outcomes =
-                workers.map(|worker| worker.join().unwrap_or_else(|panic| resume_unwind(panic)));
-            outcomes.into_iter().collect()
-        })
-    }
-
-    pub fn fetch_file(
-        &self,
-        file: &ManifestFile,
-        target: &Path,
-        sync: bool,
-        advance: &dyn Fn(u64),
-    ) -> Result<()> {
-        let linkable = self.directory.as_ref().filter(|_| is_immutable(&file.name));
-        let found = match linkable
-            .map(|directory| fs::hard_link(directory.join(FILES).join(&file.object), target))
-        {
-            Some(Ok(())) => fingerprint(target).inspect(|(size, _)| advance(*size))?,
-            _ => self.download(file, target, sync, advance)?,
-        };
-        if found != (file.size, file.checksum) {
-            let fault = format!("the snapshot file {} fails its checksum", file.object);
-            return Err(Error::damaged(fault));
-        }
-        Ok(())
-    }
-
-    fn download(
-        &self,
-        file: &ManifestFile,
-        target: &Path,
-        sync: bool,
-        advance: &dyn Fn(u64),
-    ) -> Result<(u64, u64)> {
-        let output = File::create(target).map_err(Error::io("create", target))?;
-        let mut output = io::BufWriter::with_capacity(1 << 20, output);
-        let found = self.read_through(file, |chunk| {
-            advance(chunk.len() as u64);
-            output.write_all(chunk).map_err(Error::io("write", target))
-        })?;
-        let finished = output.flush().and_then(|()| match sync {
-            true => output.get_ref().sync_all(),
-            false => Ok(()),
-        });
-        finished.map_err(Error::io("write", target))?;
-        Ok(found)
-    }
-
-    /// Returns the size and checksum of what it gave to `consume`.
-    fn read_through(
-        &self,
-        file: &ManifestFile,
-        mut consume: impl FnMut(&[u8]) -> Result<()>,
-    ) -> Result<(u64, u64)> {
-        let path = repository::path(FILES, &file.object);
-        let (objects, wanted) = (self.objects.clone(), path.clone());
+        let (objects, path) = (self.repository.objects.clone(), self.path());
         let (sender, mut chunks) = tokio::sync::mpsc::channel(4);
         runtime::handle().spawn(async move {
-            let mut stream = match objects.get(&wanted).await {
+            let mut stream = match objects.get(&path).await {
                 Ok(found) => found.into_stream(),
                 Err(error) => futures::stream::iter([Err(error)]).boxed(),
             };
@@ -201,18 +120,57 @@ impl SnapshotRepository {
                 let waiting = async move { Ok::<_, Error>((chunks.recv().await, chunks)) };
                 (next, chunks) = runtime::call(waiting)?;
             }
-            let Some(chunk) = next else {
-                return Ok((size, hasher.digest()));
-            };
-            let chunk = chunk.map_err(|cause| match cause {
-                object_store::Error::NotFound { .. } => {
-                    Error::damaged(format!("the snapshot file {} is missing", file.object))
-                }
-                _ => failure("read", &path)(cause),
-            })?;
+            let Some(chunk) = next else { break };
+            let chunk = chunk.map_err(|cause| self.read_failure(cause))?;
             hasher.update(&chunk);
-            consume(&chunk)?;
             size += chunk.len() as u64;
+            consume(chunk)?;
         }
+        match (size, hasher.digest()) == (file.size, file.checksum) {
+            true => Ok(()),
+            false => Err(self.damaged("fails its checksum")),
+        }
+    }
+}
+
+impl SnapshotRepository {
+    pub fn upload(&self, object: &str) -> Upload {
+        let path = repository::path(FILES, object);
+        let writer = BufWriter::with_capacity(self.objects.clone(), path.clone(), PART_BYTES);
+        let writer = Some(writer.with_max_concurrency(PARALLEL_PARTS));
+        Upload { path, writer }
+    }
+
+    /// Copies a file here, if it is sound.
+    pub fn copy(&self, file: &ManifestFile, from: &Home) -> Result<()> {
+        let mut upload = self.upload(&file.object);
+        from.read_through(file, |chunk| upload.put(chunk))?;
+        upload.finish()
+    }
+
+    /// Fills the new directory `target` with the RocksDB checkpoint of a version 1 snapshot.
+    pub fn fetch_checkpoint(
+        &self,
+        manifest: &Manifest,
+        target: &Path,
+        progress: &ProgressFn,
+    ) -> Result<()> {
+        fs::create_dir(target).map_err(Error::io("create", target))?;
+        let sizes = manifest.files.iter().map(|file| file.size);
+        let (mut done_bytes, total_bytes) = (0, sizes.fold(0, u64::saturating_add));
+        for (file, home) in manifest.files.iter().zip(self.homes(&manifest.files)?) {
+            let path = target.join(&file.name);
+            let mut output = File::create(&path).map_err(Error::io("create", &path))?;
+            home.read_through(file, |chunk| {
+                done_bytes += chunk.len() as u64;
+                progress(Progress::Fetching {
+                    done_bytes,
+                    total_bytes,
+                });
+                output.write_all(&chunk).map_err(Error::io("write", &path))
+            })?;
+            output.sync_all().map_err(Error::io("write", &path))?;
+        }
+        Ok(())
     }
 }

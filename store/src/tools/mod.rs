@@ -1,5 +1,8 @@
-//! Work on a whole store: copying in and out, listing, restoring, salvaging and verifying.
+//! Work on a whole store: copying in and out, listing, restoring, branching, salvaging and
+//! verifying.
 
+pub mod branch;
+pub mod branches;
 pub mod contents;
 mod copying;
 pub mod entries;

@@ -1,4 +1,4 @@
-//! The store that a restore or a salvage makes.
+//! The store that a restore, a salvage or a branch makes.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,8 +18,9 @@ use crate::primary::takeover;
 /// The store is built in a scratch directory and then renamed, so that an unfinished one is never
 /// opened.
 pub struct NewStore {
-    target: PathBuf,
-    config: Config,
+    pub target: PathBuf,
+    /// With the directory in which it is built.
+    pub config: Config,
     scratch: Scratch,
 }
 
@@ -71,7 +72,12 @@ impl NewStore {
             }
             store.close()
         };
-        copy().map_err(|error| match self.config.log {
+        self.finish(&log, copy())
+    }
+
+    /// Gives the store its name, if the `work` on its `log` has gone well.
+    pub fn finish(self, log: &str, work: Result<()>) -> Result<()> {
+        work.map_err(|error| match self.config.log {
             Some(_) => {
                 let message = format!("{error}. The new log {log} is incomplete: delete it");
                 Error::new(error.kind(), message).caused_by(error)
@@ -86,7 +92,7 @@ impl NewStore {
     }
 }
 
-fn log_in_use(log: &str) -> Error {
+pub fn log_in_use(log: &str) -> Error {
     Error::config(format!(
         "the log {log} already holds a store, which is never overwritten: name a new log"
     ))

@@ -37,8 +37,9 @@ struct Attempt {
     followed_log: bool,
 }
 
-pub fn salvage(config: Config, mut new: Config) -> Result<Salvaged> {
+pub fn salvage(mut config: Config, mut new: Config) -> Result<Salvaged> {
     config.check()?;
+    config.pins = false;
     let mut directory = Directory::new(&config.directory)?;
     let resolve = |path| Location::directory(path).map(|found| found.to_stored() + "/");
     if resolve(&new.directory)?.starts_with(&resolve(&directory.path)?) {
@@ -158,7 +159,10 @@ fn replay(
     base: &Base,
     last: Position,
 ) -> Result<Attempt> {
-    let mut follower = Follower::new(context.clone(), open_base(context, repository, base)?.0);
+    let opened = open_base(context, repository, base, Position::default())?;
+    let mut follower = Follower::new(context.clone(), base, opened);
+    // A snapshot that cannot be read is not to be taken for an obstacle in the log.
+    follower.fill()?;
     let start = follower.position();
     let obstacle = follower.replay_with_progress(last).err();
     match follower.page_store.view() {

@@ -1,5 +1,6 @@
 //! Proof that the log and the snapshots alone give the store back.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use pagewake_recoverylog::Position;
@@ -10,10 +11,10 @@ use crate::context::StoreContext;
 use crate::error::{Error, Result};
 use crate::pages::version::Version;
 use crate::recovery::base::{Base, observe_pages, open_base};
-use crate::recovery::follower::{Follower, HEAD};
+use crate::recovery::follower::{Follower, HEAD, attach_source};
 use crate::recovery::history::History;
 use crate::recovery::lost_records;
-use crate::snapshot::manifest;
+use crate::snapshot::{checking, manifest};
 
 /// What a successful [`Builder::verify`](crate::Builder::verify) covered.
 #[derive(Clone, Debug, Default)]
@@ -47,20 +48,37 @@ pub fn rebuild_and_compare(context: &Arc<StoreContext>) -> Result<(Verified, Fol
             history.head.position
         )));
     }
+    let kept = history.catalog.snapshots.iter().map(manifest::name_of);
+    let kept: Vec<_> = kept
+        .map(|name| repository.manifest(&name))
+        .collect::<Result<_>>()?;
+    if let Some((_, fault)) = checking::damaged_files(&repository, &kept)?.pop_first() {
+        return Err(fault);
+    }
     let mut bases = history.bases().map(|(base, _)| base);
     let oldest = bases.next().unwrap_or(Base::Nothing);
     let start = history.horizon().chain.position;
     let mut rebuilt = Follower::recover_from(context, start, |_| Ok(vec![oldest.clone()]))?;
 
-    // Every copy is opened before the long work starts, so that trimming cannot take it away.
+    // Every copy is opened, and so pinned, before the long work starts.
     let mut copies = Vec::new();
     for base in bases {
-        let version = Version::new(open_base(context, &repository, &base)?.0);
+        let opened = open_base(context, &repository, &base, Position::default())?;
+        let version = Version::new(attach_source(context, &base, opened.on_disk, opened.source));
         let label = format!("the snapshot at position {}", version.position);
         copies.push((label, version));
     }
-    let pages = (context.directory.pages()).map(|path| observe_pages(context, &path));
-    let pages = (pages.transpose()?.map(Version::new)).filter(|pages| pages.position >= start);
+    let observe = |path: PathBuf| {
+        let on_disk = observe_pages(context, &path)?;
+        Ok::<_, Error>(Version::new(attach_source(
+            context,
+            &Base::Pages(path),
+            on_disk,
+            None,
+        )))
+    };
+    let pages = context.directory.pages().map(observe).transpose()?;
+    let pages = pages.filter(|pages| pages.position >= start);
     let mut verified = Verified {
         snapshots: history.catalog.snapshots.len(),
         page_directory: pages.is_some(),
@@ -68,10 +86,7 @@ pub fn rebuild_and_compare(context: &Arc<StoreContext>) -> Result<(Verified, Fol
     };
     copies.extend(pages.map(|pages| ("the page directory".into(), pages)));
     copies.sort_by_key(|(_, version)| version.position);
-    // Reading the oldest snapshot in full has RocksDB check each of its blocks.
-    let oldest = rebuilt.page_store.view()?;
-    compare("the oldest snapshot", &oldest, &oldest)?;
-    drop(oldest);
+    rebuilt.fill()?;
     for (label, copy) in copies {
         rebuilt.replay_with_progress(copy.position)?;
         verified.blocks += compare(&label, &copy, &*rebuilt.page_store.view()?)?;

@@ -9,11 +9,10 @@ use pagewake::ErrorKind::{Config, Damaged};
 use pagewake::{Builder, Key, Position, Store, internals};
 use pagewake_recoverylog::file::FileLog;
 use pagewake_recoverylog::frame::{self, SlotHeader};
-use pagewake_recoverylog::{Backend, Bookmark, DataKey, Player, Slot, encrypted};
+use pagewake_recoverylog::{Backend, Slot};
 
 use crate::support::{Place, SMALL, assert_refused, files_in, fill, number, series};
 
-const SNAPSHOTS_ARE_ENCRYPTED: bool = false;
 const COUNT: &str = "SELECT count(*) FROM t";
 
 fn key(digit: char) -> Key {
@@ -68,6 +67,7 @@ fn assert_every_opening_is_refused(place: &Place, builder: Builder, words: &str)
         builder.clone().verify().map(drop),
         builder.clone().rekey(&key('f')),
         builder.clone().restore_into(new(), at).map(drop),
+        builder.clone().branch(new(), None).map(drop),
         builder.salvage(new()).map(drop),
     ] {
         assert_refused(outcome, Config, words);
@@ -91,18 +91,13 @@ fn a_missing_wrong_or_needless_key_is_named() {
             }
         }
         for node in ["store", "cold"] {
-            let mut cases = vec![
+            for (place, builder, words) in [
                 (&secret, secret.node(node).key(key('b')), "wrong key"),
                 (&plain, plain.node(node).key(key('a')), "not encrypted"),
-            ];
-            // With clear manifests, only the replay of a trimmed log meets the fault.
-            if SNAPSHOTS_ARE_ENCRYPTED || !is_trimmed || node == "store" {
-                cases.push((&secret, secret.node(node), "no key was given"));
-            }
-            for (place, builder, words) in cases {
+                (&secret, secret.node(node), "no key was given"),
+            ] {
                 assert_every_opening_is_refused(place, builder, words);
             }
-            assert_refused(secret.node(node).open().map(drop), Config, "no key");
             assert_eq!(rows(secret.node(node).key(key('a'))), 10);
         }
         secret.builder().key(key('a')).verify().unwrap();
@@ -267,26 +262,64 @@ fn copies_are_encrypted_unless_told_otherwise() {
     assert_refused(onto_itself, Config, "already holds a store");
 }
 
-#[test]
-fn a_new_store_can_share_a_data_key_under_a_key_of_its_own() {
-    let [parent, child, stranger] = [(); 3].map(|()| Place::new());
-    let source = || parent.builder().key(key('a'));
-    create(source());
-    create(stranger.builder().key(key('a')));
-    create(internals::with_data_key_of(child.builder().key(key('b')), source()).unwrap());
-    let cipher = |place: &Place, byte| {
-        let log = std::sync::Arc::new(FileLog::new(place.path("log")));
-        let log = encrypted::with_key(log, &[byte; 32], DataKey::generate()).unwrap();
-        let mut player = Player::new(log.clone(), Bookmark::default());
-        player.play_backlog().unwrap();
-        log.cipher().unwrap()
+/// A store that a cold node can only read from its one pack, whose path is returned.
+fn create_packed(place: &Place) -> PathBuf {
+    let builder = place.tuned(Default::default()).0.key(key('a'));
+    let store = builder.retain(Duration::ZERO).open().unwrap();
+    store.connect().unwrap().execute_batch(&fill(1000)).unwrap();
+    store.snapshot().and(store.snapshot()).unwrap();
+    store.close().unwrap();
+    let [pack] = &files_in(&place.path("log/snapshots/files"))[..] else {
+        panic!("there is not just one pack");
     };
-    let mut bytes = b"pack".to_vec();
-    cipher(&parent, 0xaa).encrypt(b"", &mut bytes, 0);
-    assert_eq!(cipher(&child, 0xbb).decrypt(b"", &bytes).unwrap(), b"pack");
-    assert_eq!(cipher(&stranger, 0xaa).decrypt(b"", &bytes), None);
-    let clear = internals::with_data_key_of(child.builder().unencrypted(), source());
+    pack.clone()
+}
+
+#[test]
+fn a_branch_reads_its_parents_packs_under_a_key_of_its_own() {
+    let (parent, child) = (Place::new(), Place::new());
+    create_packed(&parent);
+    let source = || parent.builder().key(key('a'));
+    let clear = source().branch(child.builder().unencrypted(), None);
     assert_refused(clear, Config, "only then");
+    let cold = |digit| child.node("cold").key(key(digit));
+    source()
+        .branch(child.builder().key(key('b')), None)
+        .unwrap();
+    source().rekey(&key('c')).unwrap();
+    assert_eq!(rows(cold('b')), 1000);
+    assert_refused(cold('a').open().map(drop), Config, "wrong key");
+    assert!(cold('b').detach().unwrap() > 0);
+    drop(parent);
+    cold('b').verify().unwrap();
+}
+
+#[test]
+fn snapshot_files_that_are_changed_swapped_or_foreign_are_refused() {
+    let (place, stranger) = (Place::new(), Place::new());
+    let (pack, foreign) = (create_packed(&place), create_packed(&stranger));
+    let verify = || place.node("cold").key(key('a')).verify().map(drop);
+    let sound = fs::read(&pack).unwrap();
+    let (mut flipped, mut swapped, mut mixed) = (sound.clone(), sound.clone(), sound.clone());
+    flipped[100] ^= 1;
+    swapped[..sound.len() / 2].rotate_left(sound.len() / 4);
+    mixed[..1000].copy_from_slice(&fs::read(foreign).unwrap()[..1000]);
+    for bytes in [flipped, swapped, mixed] {
+        fs::write(&pack, bytes).unwrap();
+        assert_refused(verify(), Damaged, ".pack");
+    }
+    fs::write(&pack, sound).unwrap();
+
+    // Their checksums are right, so only the cipher can tell.
+    let manifests = |place: &Place| files_in(&place.path("log/snapshots/manifests"));
+    let (ours, theirs) = (manifests(&place), manifests(&stranger));
+    let sound = fs::read(&ours[1]).unwrap();
+    for other in [&ours[0], &theirs[1]] {
+        fs::copy(other, &ours[1]).unwrap();
+        assert_refused(verify(), Damaged, "changed, or is another store's");
+    }
+    fs::write(&ours[1], sound).unwrap();
+    verify().unwrap();
 }
 
 #[test]

@@ -3,7 +3,9 @@
 //! `make test` runs these twice, on a SQLite with batch-atomic writes and on one without.
 
 mod attached;
+mod branches;
 mod clocks;
+mod cold;
 mod commits;
 mod consumer;
 mod damage;

@@ -123,7 +123,6 @@ fn every_commit_inside_the_horizon_is_restored_by_position_and_by_time() {
             &format!("UPDATE t SET body = printf('%0500d', id * {turn}) WHERE id % 5 = {turn} % 5"),
         );
         history.push((store.position(), SystemTime::now(), twin.contents()));
-        // Each snapshot makes a table file, and RocksDB compacts every three.
         if turn % 2 == 0 {
             store.snapshot().unwrap();
         }
@@ -290,7 +289,7 @@ fn a_current_directory_replays_only_its_missing_tail() {
 }
 
 #[test]
-fn a_table_file_is_shipped_once_and_leftovers_are_collected() {
+fn a_pack_is_written_once_and_leftovers_are_collected() {
     let place = Place::new();
     let store = place
         .builder()
@@ -305,7 +304,7 @@ fn a_table_file_is_shipped_once_and_leftovers_are_collected() {
         .parent()
         .unwrap()
         .to_owned();
-    let leftovers = ["unlisted-000099.sst", "half-written#1"].map(|name| folder.join(name));
+    let leftovers = ["unlisted.pack", "half-written#1"].map(|name| folder.join(name));
     leftovers
         .iter()
         .for_each(|file| fs::write(file, "left by a crash").unwrap());
@@ -313,7 +312,7 @@ fn a_table_file_is_shipped_once_and_leftovers_are_collected() {
     db.execute("DELETE FROM t WHERE id = 1", []).unwrap();
     store.snapshot().unwrap();
 
-    assert!(store.status().unwrap().snapshot_bytes < first + first / 10);
+    assert!(store.status().unwrap().snapshot_bytes < first + first / 3);
     assert!(!leftovers.iter().any(|file| file.exists()));
     // The log remembers where its snapshots are.
     place.assert_everywhere(&store, &Contents::of(&db));

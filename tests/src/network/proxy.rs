@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 
 use super::ports::unused_port;
 
+const HTTP_METHODS: [&str; 5] = ["GET /", "HEAD /", "PUT /", "POST /", "DELETE /"];
+
 /// Stands between clients and one port.
 pub struct Proxy {
     /// Where clients connect.
@@ -23,6 +25,7 @@ struct State {
     down: bool,
     stopped: bool,
     delay: Duration,
+    http_latency: Duration,
     trigger: Option<Vec<u8>>,
     lost_answers: usize,
     requests: Option<Vec<u8>>,
@@ -104,6 +107,11 @@ impl Proxy {
         self.state.lock().unwrap().delay = delay;
     }
 
+    /// Holds back each HTTP request for this long, however large it or its answer is.
+    pub fn set_http_latency(&self, latency: Duration) {
+        self.state.lock().unwrap().http_latency = latency;
+    }
+
     /// Delivers the next request that contains `text`, and drops the connection in place of the answer.
     pub fn lose_answer_to(&self, text: &str) {
         self.state.lock().unwrap().trigger = Some(text.into());
@@ -161,6 +169,11 @@ fn connect(
         if (state.trigger.take_if(|text| find(bytes, text).is_some())).is_some() {
             upward_doomed.store(true, Ordering::SeqCst);
         }
+        let latency = state.http_latency;
+        drop(state);
+        if (HTTP_METHODS.iter()).any(|method| bytes.starts_with(method.as_bytes())) {
+            thread::sleep(latency);
+        }
         true
     });
     let state = state.clone();
@@ -215,7 +228,9 @@ impl Pump {
         let Some(rate) = self.state.lock().unwrap().bits_per_second else {
             return (&*self.to).write_all(bytes);
         };
-        bytes.chunks(8 << 10).try_for_each(|piece| {
+        // A sleep for much less than a millisecond would overshoot, and slow a fast link.
+        let piece_bytes = (rate as usize / 8000).max(8 << 10);
+        bytes.chunks(piece_bytes).try_for_each(|piece| {
             let duration = Duration::from_secs_f64(piece.len() as f64 * 8.0 / rate as f64);
             let now = Instant::now();
             let mut state = self.state.lock().unwrap();

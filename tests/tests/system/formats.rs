@@ -67,6 +67,39 @@ fn format_1_is_restored_from_its_oldest_snapshot() {
 }
 
 #[test]
+fn format_1_moves_over_to_packs_and_keeps_its_history() {
+    let sandbox = unpack("format-1");
+    let has = |suffix: &str| {
+        let mut files = fs::read_dir(sandbox.path("store/log/snapshots/files")).unwrap();
+        files.any(|file| file.unwrap().path().to_string_lossy().ends_with(suffix))
+    };
+    let expected = sandbox.ok(&["sql", "store", CONTENTS]);
+    assert!(has(".pack") && has(".sst"));
+    sandbox.ok(&["branch", "store", "trial"]);
+    assert_eq!(sandbox.ok(&["sql", "trial", CONTENTS]), expected);
+
+    (0..2).for_each(|_| _ = sandbox.ok(&["snapshot", "store", "--retain", "0s"]));
+    assert!(!has(".sst"));
+    fs::remove_dir_all(sandbox.path("store/pages")).unwrap();
+    assert_eq!(sandbox.ok(&["sql", "store", CONTENTS]), expected);
+    sandbox.ok(&["verify", "store"]);
+}
+
+#[test]
+fn format_2_opens_from_its_page_directory_and_from_its_packs() {
+    let query = "SELECT count(*), sum(n) FROM t; PRAGMA integrity_check";
+    for store in [&["clear"][..], &["secret", "--key-file", "key"]] {
+        let sandbox = unpack("format-2");
+        let run = |command, more: &[&str]| sandbox.ok(&[&[command], store, more].concat());
+        assert!(run("verify", &[]).contains("snapshots checked 2"));
+        assert!(run("status", &[]).contains("gone (id "));
+        assert_eq!(run("sql", &[query]), "2999|4501499\nok\n");
+        fs::remove_dir_all(sandbox.path(store[0]).join("pages")).unwrap();
+        assert_eq!(run("sql", &[query]), "2999|4501499\nok\n");
+    }
+}
+
+#[test]
 fn a_job_goes_on_from_its_format_1_cursor() {
     let sandbox = unpack("format-1");
     sandbox.ok(&["sql", "store", "INSERT INTO events VALUES (31, 31)"]);

@@ -65,7 +65,7 @@ fn conflict(context: &StoreContext, theirs: &Settings) -> Result<Option<&'static
     }
     if let Some(url) = settings::absolute_url(theirs, &theirs.snapshots)?
         && ours.snapshots.as_ref() != Some(&url)
-        && !SnapshotRepository::is_chosen(&*context.log, &url)?
+        && !SnapshotRepository::is_chosen(context, &url)?
     {
         return Ok(Some("place for snapshots"));
     }

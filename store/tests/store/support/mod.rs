@@ -3,6 +3,7 @@
 mod contents;
 mod faulty_log;
 mod hurried;
+mod paused;
 mod place;
 pub mod rows;
 
@@ -17,6 +18,7 @@ pub use hurried::Hurried;
 use pagewake::internals::Tuning;
 use pagewake::rusqlite::Connection;
 use pagewake::{Error, ErrorKind};
+pub use paused::Paused;
 pub use place::Place;
 
 /// Only a test that is about to fail waits this long.

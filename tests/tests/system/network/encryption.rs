@@ -19,7 +19,6 @@ scenarios!(
     nats: [],
 );
 
-const SNAPSHOTS_ARE_ENCRYPTED: bool = false;
 const TABLE: &str = "q7Zk2xWv9LmR4tYb8NcJ5hGd";
 
 /// What the host of a log can see: its slots, and the names and contents of the objects beside it.
@@ -85,10 +84,8 @@ fn assert_no_plaintext(sandbox: &Sandbox, url_of: impl Fn(&str) -> String) {
         let [log, snapshots] = stored(&url_of(name));
         for marker in [TABLE.as_bytes(), &rows[0], &rows[1][600_000..][..32]] {
             assert_eq!(contains(&log, marker), !is_encrypted, "in the {name} log");
-            if SNAPSHOTS_ARE_ENCRYPTED || !is_encrypted {
-                let is_found = contains(&snapshots, marker);
-                assert_eq!(is_found, !is_encrypted, "in the {name} snapshots");
-            }
+            let is_found = contains(&snapshots, marker);
+            assert_eq!(is_found, !is_encrypted, "in the {name} snapshots");
         }
     }
 }
@@ -212,6 +209,8 @@ fn a_key_comes_from_an_option_a_job_file_or_the_environment() {
         &["snapshot", "s"],
         &["restore", "s", "new", "--at", "2"],
         &["salvage", "s", "new"],
+        &["branch", "s", "new"],
+        &["detach", "s"],
         &["verify", "s"],
         &["remove", "s", "--db", "main.db"],
     ] {

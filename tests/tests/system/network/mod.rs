@@ -1,6 +1,7 @@
 //! Network logs, against real servers.
 
 mod bank;
+mod cold;
 mod commands;
 mod encryption;
 mod failover;
@@ -50,6 +51,7 @@ fn stores_on_s3(port: u16, at_once: usize) {
     let scenarios = [
         failover::ON_S3,
         standby::ON_S3,
+        cold::ON_S3,
         commands::ON_S3,
         encryption::ON_S3,
         others,

@@ -2,6 +2,7 @@
 
 mod copies;
 mod damage;
+mod past;
 mod quota;
 mod restores;
 mod transfers;
