@@ -119,7 +119,7 @@ impl State {
             }
             _ => None,
         };
-        Ok(reserved?)
+        Ok(reserved.inspect(|()| pause::note_grant())?)
     }
 
     /// SQLite reads only the first page before it asks to write, so the guess was wrong.

@@ -35,7 +35,8 @@ impl Session {
         // Shown first, so that the owner keeps the version if the clock allows its use.
         self.slots[index].is_in_transaction = true;
         self.show(index);
-        let begun = match self.is_current(index) {
+        // Only the owner has the queue in which a writer waits.
+        let begun = match turn.is_none() && self.is_current(index) {
             true => Ok(()),
             false => {
                 self.persist(|session| session.ask_to_begin(index, turn, session.is_attached()))

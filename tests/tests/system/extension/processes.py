@@ -102,6 +102,28 @@ def workers_that_start_at_once_and_are_recycled_lose_no_request():
         assert one(connect("s"), "SELECT count(*) FROM t") == 40 * (generation + 1)
 
 
+def a_writer_waits_for_as_long_as_its_busy_timeout():
+    """It has just read, so it could begin again and again without a word to the owner."""
+    for number, setup in enumerate(
+        [
+            "PRAGMA journal_mode = delete",
+            "PRAGMA journal_mode = wal",
+            "PRAGMA locking_mode = exclusive",
+            "ATTACH 'other.db' AS other",
+        ]
+    ):
+        holder, waiter = [connect("s", name=f"{number}.db") for _ in range(2)]
+        holder.execute("CREATE TABLE t (n)")
+        waiter.executescript(f"{setup}; PRAGMA busy_timeout = 500")
+        holder.execute("BEGIN IMMEDIATE")
+        assert one(waiter, "SELECT count(*) FROM t") == 0
+        start = time.monotonic()
+        with fails("database is locked"):
+            waiter.execute("INSERT INTO t VALUES (1)")
+        # SQLite's last pause is at most 100 ms.
+        assert time.monotonic() - start >= 0.4, setup
+
+
 def commands_work_beside_an_application_and_may_be_the_owner():
     session = [os.environ["PAGEWAKE"], "sql", "s", "--log", "file://log"]
     with subprocess.Popen(session, stdin=subprocess.PIPE) as first:

@@ -31,6 +31,7 @@ scenarios! {
     a_connection_per_request_opens_nothing_and_logs_nothing,
     an_idle_owner_ends_and_the_next_connection_starts_another,
     workers_that_start_at_once_and_are_recycled_lose_no_request,
+    a_writer_waits_for_as_long_as_its_busy_timeout,
     commands_work_beside_an_application_and_may_be_the_owner,
     a_deleted_or_copied_directory_is_another_store,
     a_missing_or_unfit_command_is_named,
