@@ -1,5 +1,5 @@
 # Each target installs what it lacks.
-.PHONY: build demo failover-demo test lint check-install outage simulate fuzz bench dist setup servers
+.PHONY: build demo failover-demo test lint check-install outage simulate fuzz bench portable dist wheel npm setup servers
 
 build: setup
 	cargo build --release --locked -p pagewake-cli -p pagewake-ext
@@ -25,6 +25,7 @@ lint: setup servers
 	python3 scripts/check-layers.py
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	scripts/lint-python
+	scripts/lint-node
 
 check-install: setup
 	scripts/check-install
@@ -48,8 +49,18 @@ bench: setup servers
 	scripts/bench $(GROUPS) $(if $(JSON),--json $(abspath $(JSON))) \
 		$(if $(CHART),--chart $(abspath $(CHART))) $(if $(SCALE),--scale $(SCALE))
 
-dist: setup
-	scripts/dist
+# The command and the extension, linked so that they need only glibc. The next three targets pack them.
+portable: setup
+	scripts/portable target/portable
+
+dist: portable
+	scripts/dist target/portable $(or $(DIST),dist)
+
+wheel: portable
+	scripts/wheel target/portable target/wheels
+
+npm: portable
+	scripts/npm target/portable target/npm
 
 setup:
 	@scripts/setup

@@ -55,6 +55,7 @@ enum Routine {
     ResultInt64 = 83,
     ResultText = 85,
     UserData = 101,
+    ValueInt = 106,
     ValueText = 109,
     FileControl = 127,
     VfsFind = 141,
@@ -84,6 +85,7 @@ struct Host {
     result_double: unsafe extern "C" fn(*mut sqlite3_context, f64),
     result_error: unsafe extern "C" fn(*mut sqlite3_context, *const c_char, c_int),
     user_data: unsafe extern "C" fn(*mut sqlite3_context) -> *mut c_void,
+    value_int: unsafe extern "C" fn(*mut sqlite3_value) -> c_int,
     value_text: unsafe extern "C" fn(*mut sqlite3_value) -> *const c_char,
     context_db_handle: unsafe extern "C" fn(*mut sqlite3_context) -> *mut sqlite3,
     db_filename: unsafe extern "C" fn(*mut sqlite3, *const c_char) -> *const c_char,
@@ -153,6 +155,7 @@ unsafe fn install(routines: Routines) -> Result<Host, String> {
             result_double: find(routines, Routine::ResultDouble)?,
             result_error: find(routines, Routine::ResultError)?,
             user_data: find(routines, Routine::UserData)?,
+            value_int: find(routines, Routine::ValueInt)?,
             value_text: find(routines, Routine::ValueText)?,
             context_db_handle: find(routines, Routine::ContextDbHandle)?,
             db_filename: find(routines, Routine::DbFilename)?,
@@ -251,12 +254,20 @@ unsafe extern "C" fn add_functions(
     sqlite::SQLITE_OK
 }
 
+/// Given a result code, it answers only for a failure with that code, and only once. So a driver's
+/// wrapper never adds an old cause to a new error.
 unsafe extern "C" fn last_error(
     context: *mut sqlite3_context,
-    _: c_int,
-    _: *mut *mut sqlite3_value,
+    count: c_int,
+    values: *mut *mut sqlite3_value,
 ) {
-    if let (Some(host), Some(error)) = (host(), diagnostics::last_error()) {
+    let Some(host) = host() else { return };
+    let error = match count {
+        0 => diagnostics::last_error(),
+        // SAFETY: promise 3, which covers `count` values.
+        _ => diagnostics::take_cause(unsafe { (host.value_int)(*values) }),
+    };
+    if let Some(error) = error {
         let text = c_string(&error);
         // SAFETY: promise 3. SQLite copies the text before this returns.
         unsafe { (host.result_text)(context, text.as_ptr(), -1, sqlite::SQLITE_TRANSIENT()) };

@@ -103,7 +103,7 @@ fn set(settings: &mut Settings, name: &str, value: &str, may_be_secret: bool) ->
 fn read_key(path: &str) -> Result<Vec<u8>> {
     let mut text = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MAX_KEY_BYTES).read_to_end(&mut text));
-    // The name is left out, since it may be the key itsettings.
+    // The name is left out, since it may be the key itself.
     read.map_err(|cause| {
         refusal(format_args!(
             "cannot read the file named by key_file: {cause}"

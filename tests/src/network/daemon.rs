@@ -74,18 +74,22 @@ impl Drop for Daemon {
     }
 }
 
-/// The program that `scripts/setup-servers` put in its cache, or else the one on `PATH`.
-pub(crate) fn installed(package: &str, program: &str) -> PathBuf {
+/// The directory into which `scripts/setup-servers` installs.
+pub fn cache() -> PathBuf {
     let home_cache = || Path::new(&env::var_os("HOME").unwrap_or_default()).join(".cache");
-    let cache = env::var_os("PAGEWAKE_CACHE").map_or_else(
+    env::var_os("PAGEWAKE_CACHE").map_or_else(
         || {
             env::var_os("XDG_CACHE_HOME")
                 .map_or_else(home_cache, PathBuf::from)
                 .join("pagewake")
         },
         PathBuf::from,
-    );
-    let cached = cache.join(package).join("bin").join(program);
+    )
+}
+
+/// The program that `scripts/setup-servers` put in its cache, or else the one on `PATH`.
+pub(crate) fn installed(package: &str, program: &str) -> PathBuf {
+    let cached = cache().join(package).join("bin").join(program);
     if cached.exists() {
         cached
     } else {

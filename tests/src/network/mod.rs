@@ -12,7 +12,7 @@ mod seaweed;
 
 pub use certificates::Certificates;
 pub(crate) use daemon::installed;
-pub use daemon::{eventually, signal};
+pub use daemon::{cache, eventually, signal};
 pub use minio::Minio;
 pub use nats::Nats;
 pub use nats_client::NatsClient;

@@ -1,5 +1,6 @@
 //! Whole-system tests, in one binary so that it is linked once.
 
+mod applications;
 mod cli;
 mod command;
 mod drivers;

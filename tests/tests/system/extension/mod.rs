@@ -12,7 +12,7 @@ use crate::command::{PAGEWAKE, Sandbox};
 const SHELL: &str = "/usr/bin/sqlite3";
 
 /// Cargo builds it into the directory of this test binary.
-fn library() -> String {
+pub fn library() -> String {
     let library = std::env::current_exe()
         .unwrap()
         .with_file_name("libpagewake.so");
