@@ -49,6 +49,14 @@ pub fn block_on<T: Send + 'static>(future: impl Future<Output = T> + Send + 'sta
     outcome.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
+/// The time until the next multiple of `interval`. Stores that sleep for this long wake together,
+/// which costs far less than waking one by one.
+pub fn until_tick(interval: Duration) -> Duration {
+    static FIRST: OnceLock<Instant> = OnceLock::new();
+    let past = FIRST.get_or_init(Instant::now).elapsed().as_nanos() % interval.as_nanos();
+    interval - Duration::from_nanos(past as u64)
+}
+
 thread_local! {
     static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
 }

@@ -27,7 +27,7 @@ pub fn keep_sampling(
     if context.config.tuning.timers {
         runtime::handle().spawn(async move {
             while sample().is_some() {
-                tokio::time::sleep(SAMPLE_INTERVAL).await;
+                tokio::time::sleep(runtime::until_tick(SAMPLE_INTERVAL)).await;
             }
         });
     }

@@ -80,7 +80,7 @@ pub(super) fn keep(primary: &Arc<Primary>) {
     if let Some(term) = (primary.lease.as_ref()).filter(|_| primary.context.config.tuning.timers) {
         let (runtime, weak) = (runtime::handle(), Arc::downgrade(primary));
         runtime.spawn(keep_renewing(weak.clone(), term.duration));
-        runtime.spawn(keep_auditing(weak));
+        runtime.spawn(keep_auditing(weak, term.duration));
     }
 }
 
@@ -98,10 +98,19 @@ async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.ok()?
 }
 
-async fn keep_auditing(primary: Weak<Primary>) -> Option<()> {
+/// A primary that writes nothing is audited only once in a lease, if that is longer.
+async fn keep_auditing(primary: Weak<Primary>, lease: Duration) -> Option<()> {
+    let mut audited = (Instant::now(), running(&primary)?.recorder.last_position());
     loop {
         tokio::time::sleep(AUDIT_INTERVAL).await;
-        blocking(&primary, Primary::audit).await?;
+        let found = running(&primary)?;
+        let position = found.recorder.last_position();
+        let is_idle = position == audited.1 && !found.is_suspended.load(Ordering::Relaxed);
+        drop(found);
+        if !is_idle || audited.0.elapsed() >= lease {
+            audited = (Instant::now(), position);
+            blocking(&primary, Primary::audit).await?;
+        }
     }
 }
 
@@ -133,7 +142,9 @@ async fn keep_renewing(primary: Weak<Primary>, duration: Duration) -> Option<()>
             }
         }
         let until_due = renewed_at.and_then(|at| (at + period).checked_duration_since(start));
-        let step = until_due.unwrap_or(period).min(STEP_DOWN_POLL);
-        pause = step.saturating_sub(start.elapsed());
+        pause = match until_due.unwrap_or(period) {
+            step if step <= STEP_DOWN_POLL => step.saturating_sub(start.elapsed()),
+            _ => runtime::until_tick(STEP_DOWN_POLL),
+        };
     }
 }
