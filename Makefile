@@ -1,5 +1,5 @@
 # Each target installs what it lacks.
-.PHONY: build demo failover-demo test lint check-install outage simulate fuzz bench portable dist wheel npm setup servers
+.PHONY: build demo failover-demo consumer-demo test lint check-install outage consumer-faults simulate fuzz bench portable dist wheel npm setup servers
 
 build: setup
 	cargo build --release --locked -p pagewake-cli -p pagewake-ext
@@ -11,6 +11,10 @@ demo: setup
 failover-demo: setup servers
 	cargo build --locked -p pagewake-cli -p pagewake-ext
 	scripts/failover-demo target/debug/pagewake
+
+consumer-demo: setup servers
+	cargo build --locked --workspace --bin pagewake --example totals
+	scripts/consumer-demo target/debug/pagewake target/debug/examples/totals
 
 # Two tests spend minutes waiting for their S3 server, and get threads of their own.
 test: setup servers
@@ -34,6 +38,10 @@ check-install: setup
 outage: setup servers
 	PAGEWAKE_OUTAGE_SECONDS=$(or $(SECONDS),300) cargo test --locked --workspace --test system -- \
 		--nocapture outlast_a_stop_of_all_servers
+
+# Three nodes of a consumer total a million messages while they are killed 50 times.
+consumer-faults: setup servers
+	cargo test --locked --workspace --test consumer -- --ignored a_million_messages
 
 # CYCLES is how many crash-and-recover cycles to run, and SEED the first seed.
 simulate: setup

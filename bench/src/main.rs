@@ -59,6 +59,9 @@ struct Arguments {
     /// Is one process of the group `processes`, on this database
     #[arg(long, hide = true)]
     worker: Option<String>,
+    /// Runs one node of a consumer: its source, its directory and its number of shards
+    #[arg(long, hide = true, num_args = 3)]
+    consumer_node: Option<Vec<String>>,
 }
 
 fn main() -> Result<ExitCode> {
@@ -74,6 +77,9 @@ fn main() -> Result<ExitCode> {
     }
     if let Some(place) = arguments.worker {
         return processes::work(&place).map(|()| ExitCode::SUCCESS);
+    }
+    if let Some(node) = arguments.consumer_node {
+        return network::consumer::node_here(&node).map(|()| ExitCode::SUCCESS);
     }
     if let Some(count) = arguments.awaited_round {
         println!("{}", store::awaited_round(count)?);

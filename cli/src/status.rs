@@ -9,7 +9,8 @@ use bytesize::ByteSize;
 use clap::Args;
 use humantime::{format_duration, format_rfc3339_seconds};
 use indicatif::HumanDuration;
-use pagewake::internals;
+use pagewake::{Standby, internals};
+use pagewake_consumer::internals::Saved;
 use serde_json::json;
 
 use crate::jobs;
@@ -36,21 +37,47 @@ impl Status {
         let data_bytes = status.databases.iter().map(|(_, bytes)| bytes).sum();
         status.unfetched_bytes = internals::unfetched_in_directory(&reader).unwrap_or(data_bytes);
         let jobs = jobs::status::read(&reader, &status)?;
+        let shard = shard(&reader, &status)?;
         let mut out = stdout().lock();
         if self.json {
             let mut object = internals::status_json(&status);
             object["jobs"] = json!(jobs);
+            if let Some(shard) = &shard {
+                let checkpoint = &shard.checkpoint;
+                object["shard"] = json!({
+                    "consumer": shard.consumer,
+                    "source": checkpoint.source,
+                    "next_offset": checkpoint.next,
+                    "lag": checkpoint.lag,
+                });
+            }
             writeln!(out, "{object}")?;
         } else {
             for (label, value) in as_lines(&status)
                 .into_iter()
                 .chain(jobs::status::as_lines(&jobs))
+                .chain(shard.map(shard_line))
             {
                 writeln!(out, "{label:<10} {value}")?;
             }
         }
         Ok(())
     }
+}
+
+/// What a consumer has saved, if the store is one of its shards.
+fn shard(reader: &Standby, status: &pagewake::Status) -> Result<Option<Saved>> {
+    match status.databases.iter().any(|(name, _)| name == "main.db") {
+        true => Ok(Saved::load(&reader.connect()?)?),
+        false => Ok(None),
+    }
+}
+
+fn shard_line(shard: Saved) -> (&'static str, String) {
+    (
+        "shard",
+        format!("of {}: {}", shard.consumer, shard.checkpoint),
+    )
 }
 
 fn as_lines(status: &pagewake::Status) -> Vec<(&'static str, String)> {

@@ -26,6 +26,8 @@ pub(crate) struct Shape {
     pub rowid: Option<usize>,
     /// The position of a column that the job did not ask for, which a table need not have.
     pub implied: Option<usize>,
+    /// The position of a JSON document, in which a statement finds whatever is not a column.
+    pub document: Option<usize>,
     /// The kind of database that declared the columns.
     pub dialect: &'static str,
     pub table: Option<Table>,

@@ -54,6 +54,8 @@ pub use error::{
 pub use ids::{Position, Slot, StoreId, WriterId};
 pub use keyring::{DataKey, Keyring};
 pub use location::Location;
+#[cfg(feature = "nats")]
+pub use nats::{Connection as NatsConnection, Link as NatsLink};
 pub use player::{Played, Player};
 pub use prefix::copy_prefix;
 pub use recorder::{Gate, Mark, Observer, Recorder, RecorderOptions, WaitLimit};

@@ -104,6 +104,8 @@ pub struct Config {
     pub wrap_files: WrapFiles,
     /// The process was started only to serve the store to others.
     pub is_on_demand: bool,
+    /// No other process can join this one, nor this one another.
+    pub is_exclusive: bool,
     /// The epoch of the primary that owned this directory until it ended.
     pub succeeds: Option<Position>,
     /// Whether the SQLite in use has batch-atomic writes.
@@ -134,6 +136,7 @@ impl Config {
             backend: None,
             wrap_files: Arc::new(|files| files),
             is_on_demand: false,
+            is_exclusive: false,
             succeeds: None,
             has_batch_atomic,
         }
@@ -141,7 +144,7 @@ impl Config {
 
     /// Whether other processes can use the store too. A simulated one is this process's alone.
     pub fn is_shared(&self) -> bool {
-        self.tuning.timers && self.backend.is_none()
+        !self.is_exclusive && self.tuning.timers && self.backend.is_none()
     }
 
     pub fn check(&self) -> Result<()> {

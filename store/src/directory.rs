@@ -24,7 +24,8 @@ use tempfile::TempDir;
 use crate::error::{Error, Result};
 
 const IDENTITY: &str = "pagewake.json";
-const LOCK: &str = "lock";
+/// Beside this file, the names that a store uses are taken to be its own.
+pub const LOCK: &str = "lock";
 const ACKNOWLEDGED: &str = "acknowledged";
 const SOCKET: &str = pagewake_client::socket::NAME;
 /// The file of an owner that the extension has started, for its warnings.

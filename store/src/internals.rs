@@ -17,7 +17,7 @@ pub use crate::api::status::as_json as status_json;
 use crate::api::store::Store;
 pub use crate::config::Tuning;
 use crate::context::StoreContext;
-pub use crate::directory::SERVE_LOG;
+pub use crate::directory::{LOCK, SERVE_LOG};
 use crate::error::Result;
 use crate::key::Key;
 pub use crate::pages::delta;
@@ -31,6 +31,12 @@ pub use crate::tools::contents::Contents;
 
 pub fn tune(mut builder: Builder, tuning: Tuning) -> Builder {
     builder.0.tuning = tuning;
+    builder
+}
+
+/// Keeps the store to one process: it has no socket, and a directory that is open is refused.
+pub fn exclusive(mut builder: Builder) -> Builder {
+    builder.0.is_exclusive = true;
     builder
 }
 

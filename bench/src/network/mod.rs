@@ -1,9 +1,16 @@
 //! The store on a three-node NATS cluster that syncs before it acknowledges.
 
 mod commits;
+pub mod consumer;
 mod takeover;
 
 use crate::harness::Group;
 
-pub const GROUPS: &[Group] = &[("nats", commits::commits), ("takeover", takeover::small)];
+pub const GROUPS: &[Group] = &[
+    ("nats", commits::commits),
+    ("takeover", takeover::small),
+    ("consumer", consumer::throughput),
+    ("consumer_failover", consumer::failover),
+    ("idle_shards", consumer::idle),
+];
 pub const LONG: &[Group] = &[("takeover_1gb", takeover::large)];

@@ -8,11 +8,10 @@ use pagewake_etl_core::sql::lexer::{self, Syntax};
 use pagewake_etl_drivers::sqlite::Sqlite;
 
 use super::context::Context;
-use super::scan;
 use super::stream::Stream;
+use super::{messages, scan};
 use crate::job::file::Job;
 use crate::job::spec::{Pipe, SinkKind, Source};
-use crate::shape::Shape;
 use crate::sink;
 use crate::state::cursor::{self, Listed};
 use crate::store::STORE;
@@ -150,25 +149,24 @@ fn check_pipe(context: &Context<'_>, pipe: &Pipe, fed: bool) -> Result<Vec<Strin
         )
         .within(&pipe.place));
     }
-    let Some(source) = existing(&pipe.system) else {
-        return Ok(Vec::new());
-    };
     let stopped = || context.is_stopping();
     let dialect = sink_dialect(context, pipe);
-    let mut connection = source.acquire(&stopped).within(&pipe.place)?;
-    let shapes = connection.read(|tx| -> Result<Vec<(String, Shape)>> {
-        if let Source::Stream(spec) = &pipe.source {
-            let name = pipe.sink_name().unwrap_or_default().to_owned();
-            return Ok(vec![(name, Stream::resolve(tx, spec)?.shape)]);
-        }
-        if let Some(log) = source.spec.driver.change_log().filter(|_| pipe.follows()) {
-            log.check(tx).within(&pipe.place)?;
-        }
-        let syncs = scan::scan(tx, pipe, dialect)?.syncs.into_iter();
-        Ok(syncs.map(|sync| (sync.name, sync.relation.shape)).collect())
-    });
-    // The sink may need this connection's slot.
-    drop(connection);
+    let named = |shape| vec![(pipe.sink_name().unwrap_or_default().to_owned(), shape)];
+    // The connection is given back at once, since the sink may need its slot.
+    let shapes = match (&pipe.source, existing(&pipe.system)) {
+        (Source::Messages(spec), _) => Ok(named(messages::shape(pipe, spec))),
+        (_, None) => return Ok(Vec::new()),
+        (_, Some(source)) => source.acquire(&stopped).within(&pipe.place)?.read(|tx| {
+            if let Source::Stream(spec) = &pipe.source {
+                return Ok(named(Stream::resolve(tx, spec)?.shape));
+            }
+            if let Some(log) = source.spec.driver.change_log().filter(|_| pipe.follows()) {
+                log.check(tx).within(&pipe.place)?;
+            }
+            let syncs = scan::scan(tx, pipe, dialect)?.syncs.into_iter();
+            Ok(syncs.map(|sync| (sync.name, sync.relation.shape)).collect())
+        }),
+    };
     let shapes = match shapes {
         // Its source may be a table that another pipe has yet to make.
         Err(error) if fed && error.is_missing_table() => return Ok(Vec::new()),

@@ -12,7 +12,7 @@ use pagewake_etl_core::schema::TableName;
 use parking_lot::Mutex;
 
 use crate::job::file::Job;
-use crate::job::spec::{Pipe, SinkKind};
+use crate::job::spec::{Pipe, SinkKind, Source};
 use crate::options::RunOptions;
 use crate::pool::{PooledConnection, System};
 use crate::progress::{Counts, Event};
@@ -229,8 +229,9 @@ impl<'a> PipeRun<'a> {
 
     pub fn finished(&self, table: &str, counts: Counts) {
         if counts.skipped > 0 {
-            let which = match self.pipe.sink.kind {
-                SinkKind::Statement(_) => {
+            let which = match (&self.pipe.source, &self.pipe.sink.kind) {
+                (Source::Messages(spec), _) if spec.rejects.is_some() => "that the sink rejected",
+                (_, SinkKind::Statement(_)) => {
                     "for which the statement failed; _pagewake_rejects has them"
                 }
                 _ => "with no value in a key column",

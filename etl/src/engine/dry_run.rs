@@ -6,6 +6,7 @@ use pagewake_etl_core::schema::Table;
 
 use super::check::{check_pipes, dependencies};
 use super::context::{Context, PipeRun};
+use super::messages;
 use super::runner::with_reader;
 use super::stream::Stream;
 use super::table_sync::TableSync;
@@ -32,7 +33,8 @@ impl Job {
             check_pipes(context)?;
             let mut plans = Vec::new();
             for (pipe, waits) in self.pipes.iter().zip(dependencies(self)) {
-                let exists = context.systems[&pipe.system].spec.driver.exists();
+                let exists = matches!(pipe.source, Source::Messages(_))
+                    || context.systems[&pipe.system].spec.driver.exists();
                 match exists.then(|| plan_pipe(context, pipe)) {
                     Some(Err(error)) if error.is_missing_table() && !waits.is_empty() => {}
                     Some(planned) => {
@@ -69,10 +71,15 @@ fn plan_pipe(context: &Context<'_>, pipe: &Pipe) -> Result<Vec<TablePlan>> {
         false => 0,
     };
     let run = &PipeRun::new(context, pipe, epoch);
-    let mut source = run.source.acquire(&|| false).within(place)?;
     let exists = run.sink.spec.driver.exists();
     let sink = exists.then(|| run.sink.acquire(&|| false)).transpose();
     let mut sink = sink.within(place)?;
+    if let Source::Messages(spec) = &pipe.source {
+        messages::reach(spec).within(place)?;
+        let shape = messages::shape(pipe, spec);
+        return Ok(vec![plan_stream(run, &shape, &mut sink).within(place)?]);
+    }
+    let mut source = run.source.acquire(&|| false).within(place)?;
     if let Source::Stream(spec) = &pipe.source {
         let shape = source.read(|tx| Stream::resolve(tx, spec))?.shape;
         return Ok(vec![plan_stream(run, &shape, &mut sink).within(place)?]);

@@ -5,8 +5,9 @@
 //! brings up to date in one of two ways. `compare` asks the source for checksums by key range, and
 //! reads the ranges that differ. Otherwise a `plan` is made from the saved state, and `pass`
 //! carries it out. In both, `readers` fill batches while another thread commits each to the sink
-//! together with its cursor. A receiver's `stream` does the same with one page at a time. A tap
-//! may also `follow` its source's log. `dry_run` and `diff` begin in the same way, and only read.
+//! together with its cursor. A receiver's `stream` does the same with one page at a time, and
+//! `messages` with each batch from a broker. A tap may also `follow` its source's log. `dry_run`
+//! and `diff` begin in the same way, and only read.
 
 mod check;
 mod choice;
@@ -25,6 +26,7 @@ mod lapsed;
 mod late_commits;
 mod lineage;
 mod masking;
+mod messages;
 mod offset;
 mod page_limit;
 mod pass;

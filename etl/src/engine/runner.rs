@@ -13,7 +13,7 @@ use super::context::{Context, PipeRun};
 use super::readers::MAX_READERS;
 use super::stream::{self, Stream};
 use super::table_sync::Connections;
-use super::{follow, tap};
+use super::{follow, messages, tap};
 use crate::job::file::Job;
 use crate::job::spec::{Pipe, SinkKind, Source};
 use crate::options::RunOptions;
@@ -100,7 +100,8 @@ fn polls(job: &Job, options: &RunOptions) -> bool {
 
 /// The time between a pipe's runs, unless it runs once.
 fn interval(pipe: &Pipe, options: &RunOptions) -> Option<Duration> {
-    let follows = pipe.follows().then_some(Duration::ZERO);
+    let is_endless = pipe.follows() || matches!(pipe.source, Source::Messages(_));
+    let follows = is_endless.then_some(Duration::ZERO);
     follows.or(pipe.poll_interval).filter(|_| !options.once)
 }
 
@@ -282,11 +283,18 @@ fn supervise(
 fn attempt(run: &PipeRun<'_>) -> Result<()> {
     run.proceed()?;
     let (place, stopped) = (&run.pipe.place, || run.context.is_stopping());
-    let (source, mut sink) = System::acquire_both(run.source, run.sink, &stopped).within(place)?;
-    if let SinkKind::Statement(program) = &run.pipe.sink.kind {
-        sink = program.tested(run.sink, sink).within(place)?;
+    let prepare = |mut sink| -> Result<_> {
+        if let SinkKind::Statement(program) = &run.pipe.sink.kind {
+            sink = program.tested(run.sink, sink)?;
+        }
+        run.create_cursor_table(&mut sink).map(|()| sink)
+    };
+    if let Source::Messages(spec) = &run.pipe.source {
+        let mut sink = run.sink.acquire(&stopped).and_then(prepare).within(place)?;
+        return messages::run(run, spec, &mut sink).within(place);
     }
-    run.create_cursor_table(&mut sink).within(place)?;
+    let (source, sink) = System::acquire_both(run.source, run.sink, &stopped).within(place)?;
+    let sink = prepare(sink).within(place)?;
     let mut connections = Connections { source, sink };
     match &run.pipe.source {
         Source::Stream(spec) => {

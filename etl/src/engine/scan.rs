@@ -36,7 +36,7 @@ pub(super) fn scan(tx: &mut dyn Transaction, pipe: &Pipe, sink: &dyn Dialect) ->
             (choice, chosen.into_iter().map(spec).collect())
         }
         Source::Sql(spec) => (Choice::default(), vec![(false, (**spec).clone())]),
-        Source::Stream(_) => unreachable!("a stream has no relations"),
+        Source::Stream(_) | Source::Messages(_) => unreachable!("a stream has no relations"),
     };
     if specs.len() > 1 && pipe.sink.name.is_some() {
         return Err(Error::config(format!(

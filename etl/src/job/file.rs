@@ -8,7 +8,7 @@ use pagewake_etl_core::error::Result;
 
 use super::spec::Pipe;
 use super::system;
-use super::{pipe, receiver};
+use super::{broker, pipe, receiver};
 use crate::pool::SystemSpec;
 use crate::store::STORE;
 
@@ -89,6 +89,7 @@ impl Job {
         let sink_system = |pipe: &Fields<'_>| pipe.map("sink").ok()??.name("system").ok()?;
         let written: Vec<String> = pipes.iter().filter_map(sink_system).collect();
         let names: Vec<&str> = systems.iter().flat_map(Fields::keys).collect();
+        let mut brokers = broker::Brokers::new();
         if let Some(systems) = &systems {
             for &name in &names {
                 if name == STORE {
@@ -96,6 +97,11 @@ impl Job {
                     return Err(systems.error_at(name, message));
                 }
                 let fields = system::entry(systems, name)?.about(format!("system {name:?}"));
+                if let Some((spec, url)) = broker::system(name, &fields)? {
+                    job.systems.push(spec);
+                    brokers.insert(name.to_owned(), url);
+                    continue;
+                }
                 let is_written = written.iter().any(|system| system == name);
                 let used = if is_written { Use::Sink } else { Use::Source };
                 job.systems
@@ -103,7 +109,8 @@ impl Job {
             }
         }
         for fields in pipes {
-            let pipe = pipe::read(fields.clone(), &names, &mut job.systems, fail_if_empty)?;
+            let specs = &mut job.systems;
+            let pipe = pipe::read(fields.clone(), &names, &brokers, specs, fail_if_empty)?;
             job.claim(&pipe.name, &fields)?;
             job.pipes.push(pipe);
         }

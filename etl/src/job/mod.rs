@@ -1,5 +1,6 @@
 //! Reads jobs and steps: from a file, from text, or the one pipe that `sync` stands for.
 
+mod broker;
 pub(crate) mod file;
 mod follow;
 mod mask;

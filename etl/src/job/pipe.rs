@@ -4,6 +4,7 @@ use pagewake_etl_core::config::Fields;
 use pagewake_etl_core::error::Result;
 use pagewake_etl_core::schema::TableName;
 
+use super::broker::{self, Brokers};
 use super::spec::{
     Load, Pipe, ReadSpec, SinceSpec, SinkKind, SinkSpec, Source, TableSinkSpec, Tuning,
 };
@@ -69,6 +70,7 @@ pub(super) fn fail_if_empty(fields: &Fields<'_>) -> Result<Option<bool>> {
 pub(super) fn read(
     fields: Fields<'_>,
     systems: &[&str],
+    brokers: &Brokers,
     specs: &mut Vec<SystemSpec>,
     fail_by_default: bool,
 ) -> Result<Pipe> {
@@ -82,46 +84,55 @@ pub(super) fn read(
     let from = fields
         .map("source")?
         .ok_or_else(|| fields.missing("source"))?;
-    let is_tap = from
-        .choice("type", &["tap", "sql"])?
-        .map(|kind| kind == "tap");
-    from.allow(&match is_tap {
-        Some(true) => [SOURCE_KEYS, tap::KEYS].concat(),
-        Some(false) => [SOURCE_KEYS, SQL_KEYS, SINCE_KEYS].concat(),
-        None => [SOURCE_KEYS, tap::KEYS, SQL_KEYS, SINCE_KEYS].concat(),
+    let kind = from.choice("type", &["tap", "sql", "stream"])?;
+    from.allow(&match kind {
+        Some("tap") => [SOURCE_KEYS, tap::KEYS].concat(),
+        Some("sql") => [SOURCE_KEYS, SQL_KEYS, SINCE_KEYS].concat(),
+        Some(_) => broker::KEYS.to_vec(),
+        None => [SOURCE_KEYS, tap::KEYS, SQL_KEYS, SINCE_KEYS, broker::KEYS].concat(),
     })?;
-    let is_tap =
-        is_tap.ok_or_else(|| from.missing("type").hint("a source's type is tap or sql"))?;
-    let usual = match is_tap {
-        true => TAP_FETCH_SIZE,
-        false => SQL_FETCH_SIZE,
-    };
-    let fetch_size = from.integer("fetch_size", 1..=MAX_FETCH_SIZE)?;
-    let tuning = Tuning {
-        fetch_size: fetch_size.unwrap_or(usual),
-        ranges: from.integer("ranges", 1..=MAX_RANGES)?,
-        preserve_nulls: from.is_on("preserve_null_values")?,
-        fail_if_empty: fail_if_empty(&from)?.unwrap_or(fail_by_default),
-        accepts_row_security: from.choice("row_security", &["fail", "accept"])? == Some("accept"),
-    };
-    let source = if is_tap {
-        Source::Tap(tap::read(&from, tuning)?)
-    } else {
-        Source::Sql(Box::new(sql(&from, tuning)?))
+    let system = || system_name(&from, systems)?.ok_or_else(|| from.missing("system"));
+    let source = match kind {
+        Some("tap") => Source::Tap(tap::read(
+            &from,
+            tuning(&from, TAP_FETCH_SIZE, fail_by_default)?,
+        )?),
+        Some("sql") => Source::Sql(Box::new(sql(
+            &from,
+            tuning(&from, SQL_FETCH_SIZE, fail_by_default)?,
+        )?)),
+        Some(_) => broker::source(&from, &system()?, brokers)?,
+        None => {
+            return Err(from
+                .missing("type")
+                .hint("a source's type is tap, sql or stream"));
+        }
     };
     let sink = match fields.map("sink")? {
         Some(to) => sink(&to, systems, specs)?,
         None => SinkSpec::in_store(fields.place(), None, false),
     };
-    let pipe = Pipe {
+    let mut pipe = Pipe {
         name,
         place: fields.place(),
         poll_interval: fields.seconds("poll_interval")?,
-        system: system_name(&from, systems)?.ok_or_else(|| from.missing("system"))?,
+        system: system()?,
         source,
         sink,
     };
+    broker::settle(&mut pipe, brokers)?;
     follow::refuse_conflicts(&pipe, specs).map(|()| pipe)
+}
+
+fn tuning(from: &Fields<'_>, usual_fetch_size: usize, fail_by_default: bool) -> Result<Tuning> {
+    let fetch_size = from.integer("fetch_size", 1..=MAX_FETCH_SIZE)?;
+    Ok(Tuning {
+        fetch_size: fetch_size.unwrap_or(usual_fetch_size),
+        ranges: from.integer("ranges", 1..=MAX_RANGES)?,
+        preserve_nulls: from.is_on("preserve_null_values")?,
+        fail_if_empty: fail_if_empty(from)?.unwrap_or(fail_by_default),
+        accepts_row_security: from.choice("row_security", &["fail", "accept"])? == Some("accept"),
+    })
 }
 
 fn sql(fields: &Fields<'_>, tuning: Tuning) -> Result<ReadSpec> {

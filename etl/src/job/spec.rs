@@ -24,7 +24,19 @@ pub(crate) struct Pipe {
 pub(crate) enum Source {
     Tap(TapSpec),
     Sql(Box<ReadSpec>),
+    /// A receiver's.
     Stream(StreamSpec),
+    /// A broker's, which the job calls `type: stream`.
+    Messages(Box<MessagesSpec>),
+}
+
+pub(crate) struct MessagesSpec {
+    pub stream: pagewake_consumer::internals::Source,
+    /// Keys and values are bytes, not text.
+    pub is_binary: bool,
+    /// The table, beside the sink's, for the messages that the sink refuses.
+    pub rejects: Option<String>,
+    pub skip_lost: bool,
 }
 
 pub(crate) struct TapSpec {
@@ -249,16 +261,16 @@ impl Pipe {
         match &self.source {
             Source::Tap(tap) => &tap.masks,
             Source::Sql(spec) => &spec.masks,
-            Source::Stream(_) => &[],
+            Source::Stream(_) | Source::Messages(_) => &[],
         }
     }
 
-    /// `None` for a receiver.
+    /// `None` for a receiver or a stream.
     pub fn tuning(&self) -> Option<Tuning> {
         match &self.source {
             Source::Tap(tap) => Some(tap.tuning),
             Source::Sql(spec) => Some(spec.tuning),
-            Source::Stream(_) => None,
+            Source::Stream(_) | Source::Messages(_) => None,
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use pagewake_consumer::internals::Checkpoint;
 use pagewake_etl_core::data::{Kind, OwnedValue, Value};
 use pagewake_etl_core::error::{Error, Result};
 use pagewake_etl_core::schema::{Attachment, TableName};
@@ -50,6 +51,9 @@ pub(crate) struct State {
     pub keeps_rows: bool,
     /// A receiver's state fields.
     pub fields: BTreeMap<String, OwnedValue>,
+    /// How far each partition of a stream has been read.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub offsets: BTreeMap<u32, Checkpoint>,
     /// The indexes, views, triggers and virtual tables copied from SQLite.
     pub objects: Vec<String>,
     /// The table's rows are those at the pipe's position in its source's log, as long as the
@@ -269,6 +273,7 @@ impl State {
             || self.since.is_some()
             || self.tail.is_some()
             || !self.fields.is_empty()
+            || !self.offsets.is_empty()
     }
 
     /// Where the next read starts, for people.
@@ -285,7 +290,8 @@ impl State {
         let since = |since: &Since| format!("{} >= {}", since.column, since.value.borrow());
         let field = |(name, value): (_, &OwnedValue)| format!("{name} = {}", value.borrow());
         let tail = self.tail.map(|key| format!("key > {key}"));
-        let parts = self.since.iter().map(since).chain(tail);
+        let offsets = self.offsets.values().map(Checkpoint::to_string);
+        let parts = self.since.iter().map(since).chain(tail).chain(offsets);
         Some(list(parts.chain(self.fields.iter().map(field)))).filter(|text| !text.is_empty())
     }
 }

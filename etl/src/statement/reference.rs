@@ -116,7 +116,10 @@ impl Reference {
 
     /// The position of the column that it starts with, unless it is the whole row.
     pub(super) fn column(&self, shape: &Shape) -> Result<Option<usize>> {
-        let first = self.path.first();
+        let first = self
+            .path
+            .first()
+            .filter(|_| document(shape, &self.path).is_none());
         first.map(|name| column(shape, name)).transpose()
     }
 }
@@ -147,7 +150,23 @@ fn column(shape: &Shape, name: &str) -> Result<usize> {
     }
 }
 
+/// The position of the shape's document, if `path` leads into that.
+fn document(shape: &Shape, path: &[String]) -> Option<usize> {
+    let is_named = |column: &schema::Column| path.first() == Some(&column.name);
+    shape
+        .document
+        .filter(|_| !shape.columns.iter().any(is_named))
+}
+
 fn in_row(shape: &Shape, batch: &Batch, row: usize, path: &[String]) -> Result<OwnedValue> {
+    if let Some(pos) = document(shape, path) {
+        let json = match batch.get(row, pos) {
+            Value::Bytes(_, bytes) => serde_json::from_slice::<&RawValue>(bytes).ok(),
+            _ => None,
+        };
+        let json = json.ok_or_else(|| Error::failed("the message is not JSON"))?;
+        return descend(json.get(), path);
+    }
     let Some((name, deeper)) = path.split_first() else {
         let cell = |&pos: &usize| (shape.name(pos).as_str(), batch.get(row, pos));
         let cells = shape.kept.iter().map(cell);

@@ -83,6 +83,11 @@ impl Link {
         })
     }
 
+    /// For messages that are not requests.
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
     pub fn server(&self) -> ServerInfo {
         self.client.server_info()
     }

@@ -33,8 +33,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use self::connection::Connection;
+pub use self::connection::Connection;
 use self::head::HeadFinder;
+pub use self::link::Link;
 use self::objects::NatsObjects;
 use self::stream::{HEADER_BYTES, Stream, Wanted};
 use self::streams::{MAX_SLOT_BYTES, Streams};

@@ -20,7 +20,7 @@ pub struct NatsUrl {
     login: Option<Login>,
     /// Each is `HOST:PORT`.
     servers: Vec<String>,
-    pub(super) name: String,
+    pub name: String,
     options: UrlOptions,
 }
 

@@ -179,6 +179,16 @@ impl Standby {
     ///
     /// Connections to this standby work during the wait, and fail after it: connect to the store.
     pub fn promote(self) -> Result<Store> {
+        self.become_primary(Claim::IfFree)
+    }
+
+    /// As [`promote`](Self::promote), but it fences a live primary at once, and fails during an
+    /// outage. It is for a caller that has its own way to tell which node should write.
+    pub fn take_over(self) -> Result<Store> {
+        self.become_primary(Claim::Now)
+    }
+
+    fn become_primary(self, claim: Claim) -> Result<Store> {
         let shared = &self.0.shared;
         if shared.role != Role::Standby {
             return Err(Error::config(
@@ -188,7 +198,7 @@ impl Standby {
         shared.is_stopping.store(true, Ordering::Relaxed);
         let mut slot = shared.follower.lock();
         let owner = |open| Backing::Owner(Owner::new(open, self.0.server.lock().take()));
-        let promoted = shared.promote(&mut slot).map(owner).map(Store);
+        let promoted = shared.promote(&mut slot, claim).map(owner).map(Store);
         let ending = Error::new(
             ErrorKind::Closed,
             "this standby has become the primary: connect to it again",
@@ -299,7 +309,13 @@ impl Shared {
         Ok(())
     }
 
-    fn promote(&self, slot: &mut Option<Follower>) -> Result<OpenPrimary> {
+    fn promote(&self, slot: &mut Option<Follower>, claim: Claim) -> Result<OpenPrimary> {
+        if claim == Claim::Now {
+            let permit = takeover::prepare(&self.context, claim)?;
+            let handed = takeover::contend(slot.as_mut().ok_or(LogError::Closed)?, claim)?;
+            let follower = slot.take().ok_or(LogError::Closed)?;
+            return takeover::start(follower, permit, handed);
+        }
         let (mut permit, mut watch) = (None, Watch::default());
         loop {
             self.page_store()?;

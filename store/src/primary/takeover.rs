@@ -85,7 +85,7 @@ pub fn open_locked(context: StoreContext) -> Result<OpenPrimary> {
     start(follower, permit, handed)
 }
 
-fn contend(follower: &mut Follower, claim: Claim) -> Result<HandedOff> {
+pub fn contend(follower: &mut Follower, claim: Claim) -> Result<HandedOff> {
     let (mut watch, context) = (Watch::default(), follower.context.clone());
     let environment = &context.config.environment;
     let mut answered_at = environment.uptime();

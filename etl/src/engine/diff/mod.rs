@@ -34,7 +34,7 @@ impl Job {
             for pipe in &self.pipes {
                 if pipe.sink.system != STORE
                     || !matches!(pipe.sink.kind, SinkKind::Table(_))
-                    || matches!(pipe.source, Source::Stream(_))
+                    || matches!(pipe.source, Source::Stream(_) | Source::Messages(_))
                 {
                     let message = "only a tap or SQL source with tables in the store is compared";
                     return Err(Error::config(message).within(&pipe.place));
