@@ -18,6 +18,8 @@ use super::project::Project;
 const CLIENTS: usize = 8;
 const MIN_KILLS: usize = 6;
 const PATIENCE: Duration = Duration::from_secs(180);
+/// Node's cluster may never answer a connection that it was handing to a worker as that one died.
+const CLIENT_PATIENCE: Duration = Duration::from_secs(3);
 
 /// `serve` starts a server with its store in `store`. `POST /orders` must save the request's body, and
 /// `GET /orders` list those. Leaves the project on the second node, and returns what the servers printed.
@@ -50,7 +52,7 @@ pub fn lose_a_node_amid_writes(project: &mut Project, serve: &str, migrate: &str
 
     project.node = "second";
     let server = Server::start(project, serve);
-    let (status, body) = request(server.port, "GET", "").unwrap();
+    let (status, body) = request(server.port, "GET", "", PATIENCE).unwrap();
     assert_eq!(status, 200, "{}", printed(project));
     let kept: HashSet<_> = body.lines().collect();
     let lost = Vec::from_iter(
@@ -59,7 +61,10 @@ pub fn lose_a_node_amid_writes(project: &mut Project, serve: &str, migrate: &str
             .filter(|item| !kept.contains(item.as_str())),
     );
     assert!(lost.is_empty(), "of {}, lost {lost:?}", acknowledged.len());
-    assert_eq!(request(server.port, "POST", "more").unwrap().0, 200);
+    assert_eq!(
+        request(server.port, "POST", "more", PATIENCE).unwrap().0,
+        200
+    );
     printed(project)
 }
 
@@ -86,10 +91,10 @@ fn kill(processes: &[&str]) -> bool {
     output.unwrap().status.success()
 }
 
-/// The status and the body, or nothing if the connection broke.
-fn request(port: u16, method: &str, body: &str) -> Option<(u16, String)> {
+/// The status and the body, or nothing if the connection broke or stayed silent.
+fn request(port: u16, method: &str, body: &str, patience: Duration) -> Option<(u16, String)> {
     let mut stream = TcpStream::connect(("127.0.0.1", port)).ok()?;
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(patience)).unwrap();
     let length = body.len();
     let request = format!(
         "{method} /orders HTTP/1.0\r\nHost: 127.0.0.1\r\nContent-Length: {length}\r\n\r\n{body}"
@@ -125,7 +130,7 @@ impl Server {
         wait_until(project, || {
             let status = server.master.try_wait().unwrap();
             assert!(status.is_none(), "{}", printed(project));
-            request(port, "GET", "").is_some()
+            request(port, "GET", "", PATIENCE).is_some()
         });
         server
     }
@@ -172,7 +177,7 @@ impl Traffic {
             traffic.clients.push(std::thread::spawn(move || {
                 for number in (0..).take_while(|_| !should_stop.load(Ordering::SeqCst)) {
                     let item = format!("{client}-{number}");
-                    match request(port, "POST", &item) {
+                    match request(port, "POST", &item, CLIENT_PATIENCE) {
                         Some((200, _)) => answers.lock().unwrap().acknowledged.push(item),
                         Some((status, _)) => answers.lock().unwrap().refused.push(status),
                         None => std::thread::sleep(Duration::from_millis(10)),
