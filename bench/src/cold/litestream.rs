@@ -52,6 +52,8 @@ impl Litestream {
 
 fn with_credentials(program: &str) -> Command {
     let mut command = Command::new(program);
+    // Litestream does not start with this set, and the server speaks plain HTTP.
+    command.env_remove("AWS_CA_BUNDLE");
     command.envs([
         ("AWS_ACCESS_KEY_ID", Seaweed::KEY),
         ("AWS_SECRET_ACCESS_KEY", Seaweed::SECRET),
