@@ -1,6 +1,6 @@
 //! The one tokio runtime that all stores of a process share, so that callers need none.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::panic::resume_unwind;
 use std::sync::{OnceLock, mpsc};
 use std::time::{Duration, Instant};
@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::sync::watch;
 
 use crate::error::{LogError, Result};
 
@@ -59,6 +60,24 @@ pub fn until_tick(interval: Duration) -> Duration {
 
 thread_local! {
     static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
+    static CANCELLED: RefCell<Option<watch::Receiver<bool>>> = const { RefCell::new(None) };
+}
+
+/// Ends the calls of background work, so that closing can wait for that work.
+#[derive(Default)]
+pub struct Cancellation(watch::Sender<bool>);
+
+impl Cancellation {
+    pub fn cancel(&self) {
+        self.0.send_replace(true);
+    }
+
+    /// Runs `work`, in which each [`call`] on this thread fails once this is cancelled.
+    pub fn applied_to<T>(&self, work: impl FnOnce() -> T) -> T {
+        let outer = CANCELLED.replace(Some(self.0.subscribe()));
+        scopeguard::defer!(CANCELLED.set(outer));
+        work()
+    }
 }
 
 /// Runs `work`, in which each [`call`] on this thread is given up once `limit` has passed.
@@ -69,12 +88,23 @@ pub fn within<T>(limit: Duration, work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// As [`block_on`], for a request to a server. It honours the limit that [`within`] has set.
+/// As [`block_on`], for a request to a server. It honours [`within`] and a [`Cancellation`].
 pub fn call<T, E>(request: impl Future<Output = Result<T, E>> + Send + 'static) -> Result<T, E>
 where
     T: Send + 'static,
     E: From<LogError> + Send + 'static,
 {
+    let cancelled = CANCELLED.with_borrow(Clone::clone);
+    let request = async move {
+        let Some(mut cancelled) = cancelled else {
+            return request.await;
+        };
+        tokio::select! {
+            biased;
+            _ = cancelled.wait_for(|is_cancelled| *is_cancelled) => Err(LogError::Closed.into()),
+            answer = request => answer,
+        }
+    };
     let Some(deadline) = DEADLINE.get() else {
         return block_on(request);
     };

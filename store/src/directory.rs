@@ -205,21 +205,20 @@ impl Directory {
         Ok(path)
     }
 
-    pub fn remove_pages_except(&self, kept: &Path) {
-        let pages = self.path.join(PAGES);
-        let names = RealFs.list(&pages).unwrap_or_default();
-        for name in names {
-            let (is_ours, path) = (
-                name == UNFINISHED || name.parse::<u64>().is_ok(),
-                pages.join(name),
-            );
-            if is_ours && path != kept {
-                remove_tree(&path);
-            }
-        }
+    /// The page directories that the one in use has replaced, oldest first.
+    pub fn replaced_pages(&self) -> Vec<PathBuf> {
+        let names = RealFs.list(&self.path.join(PAGES)).unwrap_or_default();
+        let mut numbers = Vec::from_iter(names.iter().flat_map(|name| name.parse::<u64>()));
+        numbers.sort();
+        numbers.pop();
+        numbers.into_iter().map(|old| self.pages_at(old)).collect()
     }
 
-    /// Inside the store if it can be, so that snapshot files are linked and not copied.
+    pub fn remove_unfinished_pages(&self) {
+        remove_tree(&self.path.join(PAGES).join(UNFINISHED));
+    }
+
+    /// Inside the store if it can be, which is on a disk with room for its data.
     pub fn scratch(&self) -> Result<Scratch> {
         if let Some(parent) = &self.scratch_parent {
             return make_scratch(parent);

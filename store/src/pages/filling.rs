@@ -7,10 +7,11 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use pagewake_proto::FlushedState;
+use pagewake_recoverylog::Task;
 use pagewake_vfs::{BLOCK_BYTES, Block};
 
 use super::layer::Layer;
-use super::page_store::PageStore;
+use super::page_store::{Fill, PageStore};
 use super::partial::{unfetched, unfetched_bytes};
 use super::rocks_snapshot::RocksSnapshot;
 use crate::error::Result;
@@ -29,9 +30,9 @@ struct Piece {
     blocks: Vec<Option<Block>>,
 }
 
-/// It holds no page directory while it fetches, so that closing never waits for the network.
 struct Filler {
     page_store: Weak<PageStore>,
+    fill: Arc<Fill>,
     /// Fetched, and not yet written.
     chunk: Vec<Piece>,
     chunk_blocks: u64,
@@ -41,12 +42,17 @@ struct Filler {
 }
 
 impl PageStore {
-    /// Starts to fetch what the page directory lacks, if anything, after `delay`.
-    pub fn fill_in_background(self: &Arc<Self>, delay: Duration) {
-        if self.unfetched_bytes().is_ok_and(|bytes| bytes > 0) {
-            let mut filler = Filler::new(self);
-            filler.chunk_blocks = filler.max_chunk_blocks.div_ceil(FIRST_CHUNK_DIVISOR);
-            filler.go_on_after(delay);
+    /// Starts to fetch what the page directory lacks after `delay`, and calls `when_whole` once it
+    /// lacks nothing.
+    pub fn fill_in_background(self: &Arc<Self>, delay: Duration, when_whole: Task) {
+        match self.unfetched_bytes() {
+            Ok(0) => when_whole(),
+            Ok(_) => {
+                let mut filler = Filler::new(self);
+                filler.chunk_blocks = filler.max_chunk_blocks.div_ceil(FIRST_CHUNK_DIVISOR);
+                filler.go_on_after(delay, when_whole);
+            }
+            Err(_) => {}
         }
     }
 
@@ -70,6 +76,7 @@ impl Filler {
         let max_chunk_blocks = page_store.dirty_limit_bytes.div_ceil(BLOCK_BYTES) as u64;
         Self {
             page_store: Arc::downgrade(page_store),
+            fill: page_store.fill.clone(),
             chunk: Vec::new(),
             chunk_blocks: max_chunk_blocks,
             max_chunk_blocks,
@@ -77,15 +84,17 @@ impl Filler {
         }
     }
 
-    fn go_on_after(mut self, delay: Duration) {
+    fn go_on_after(mut self, delay: Duration, when_whole: Task) {
         let Some(page_store) = self.page_store.upgrade() else {
             return;
         };
         let task = move || {
             let stepped = self.step();
             let page_store = self.page_store.upgrade();
-            if page_store.is_none_or(|pages| pages.unfetched_bytes().unwrap_or(0) == 0) {
-                return;
+            match page_store.and_then(|pages| pages.unfetched_bytes().ok()) {
+                None => return,
+                Some(0) => return when_whole(),
+                Some(_) => {}
             }
             self.pause = stepped.as_ref().err().map(|error| match self.pause {
                 Some(pause) => PAUSES.end.min(pause * 2),
@@ -100,7 +109,7 @@ impl Filler {
                 Ok(true) => Duration::ZERO,
                 _ => self.pause.unwrap_or(FLUSH_WAIT),
             };
-            self.go_on_after(delay);
+            self.go_on_after(delay, when_whole);
         };
         match delay {
             Duration::ZERO => page_store.environment.spawn(Box::new(task)),
@@ -110,6 +119,8 @@ impl Filler {
 
     /// Writes the chunk in hand while it fetches the next. Returns false if a flush was in the way.
     fn step(&mut self) -> Result<bool> {
+        let fill = self.fill.clone();
+        let _running = fill.running.lock();
         let Some(page_store) = self.page_store.upgrade() else {
             return Ok(true);
         };
@@ -130,7 +141,7 @@ impl Filler {
             Ok(next)
         };
         let (written, fetched) = std::thread::scope(|scope| {
-            let fetching = scope.spawn(fetch);
+            let fetching = scope.spawn(|| fill.cancellation.applied_to(fetch));
             let written = match self.chunk.is_empty() {
                 true => Ok(true),
                 false => page_store.amend(FLUSH_WAIT, |on_disk| on_disk.write_fetched(&self.chunk)),

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use pagewake_proto::record::Body;
 use pagewake_proto::{Action, Record};
+use pagewake_recoverylog::runtime::Cancellation;
 use pagewake_recoverylog::{Bookmark, Environment, LogError, catch_panic};
 use pagewake_vfs::Block;
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -31,6 +32,15 @@ pub struct PageStore {
     stopped: AtomicBool,
     pub(super) dirty_limit_bytes: usize,
     pub(super) environment: Arc<dyn Environment>,
+    pub(super) fill: Arc<Fill>,
+}
+
+/// How a page store ends the filling of its directory. A fetch may open a RocksDB of its own, which
+/// would crash a process that exits meanwhile.
+#[derive(Default)]
+pub(super) struct Fill {
+    pub running: Mutex<()>,
+    pub cancellation: Cancellation,
 }
 
 struct State {
@@ -70,6 +80,7 @@ impl PageStore {
             stopped: AtomicBool::new(false),
             dirty_limit_bytes: config.tuning.dirty_bytes,
             environment: config.environment.clone(),
+            fill: Arc::default(),
         })
     }
 
@@ -240,13 +251,16 @@ impl PageStore {
         Ok(true)
     }
 
-    /// Fails every later call, and returns once no flush uses RocksDB.
+    /// Fails every later call, and returns once no flush and no filling uses RocksDB.
     pub fn shut_down(&self) {
         let mut state = self.state.lock();
         self.fail(&mut state, LogError::Closed.into());
         while matches!(state.flush, Flush::Running) {
             self.flushed.wait(&mut state);
         }
+        drop(state);
+        self.fill.cancellation.cancel();
+        drop(self.fill.running.lock());
     }
 
     /// Runs the queued flush, or waits for the running one.

@@ -80,7 +80,11 @@ impl RocksSnapshot {
             _ => (run_blocks * FETCH_GROWTH).min(MAX_FETCH_AHEAD),
         };
         let indexes = Vec::from_iter(index..stored.unfetched_end.min(index + window));
-        let blocks = runtime::within(remote.timeout, || self.read_all(file, &indexes))?;
+        let blocks = runtime::within(remote.timeout, || match self.read_all(file, &indexes) {
+            // The damage may be in a block that nobody has asked for.
+            Err(fault) if fault.is_damage() && indexes.len() > 1 => self.fetch(file, &[index]),
+            read => read,
+        })?;
         let blocks = blocks
             .into_iter()
             .map(|block| block.unwrap_or_else(Block::zeros));

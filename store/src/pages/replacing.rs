@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering;
 use pagewake_proto::FlushedState;
 
 use super::layer::Layer;
+use super::partial::unfetched_bytes;
 use super::rocks::{PageDirectory, RemoveOnDrop, copy_live};
 use super::rocks_snapshot::RocksSnapshot;
 use crate::directory::{UNFINISHED, remove_tree};
@@ -27,7 +28,9 @@ impl RocksSnapshot {
         layers: &BTreeMap<u64, Layer>,
     ) -> Result<Self> {
         let written = self.write_or_replace(|on_disk| {
-            match on_disk.flushed.bookmark == flushed.bookmark && !std::ptr::eq(on_disk, self) {
+            let is_the_same = on_disk.flushed.bookmark == flushed.bookmark
+                && unfetched_bytes(&on_disk.flushed) == unfetched_bytes(&flushed);
+            match is_the_same && !std::ptr::eq(on_disk, self) {
                 // The attempt that failed had already written this state.
                 true => Self::pin(on_disk.directory(), on_disk.flushed.clone(), on_disk.number),
                 false => on_disk.write(flushed.clone(), layers),

@@ -70,7 +70,7 @@ fn copy_snapshots(from: &SnapshotRepository, to: &SnapshotRepository) -> Result<
     let (marker, mut copied) = (from.marker()?, BTreeSet::new());
     let mut copy = |manifest: Manifest| {
         for (file, home) in manifest.files.iter().zip(from.homes(&manifest.files)?) {
-            if !home.is_borrowed && !copied.contains(&file.object) {
+            if !home.is_borrowed() && !copied.contains(&file.object) {
                 to.copy(file, &home)?;
                 copied.insert(file.object.clone());
             }

@@ -157,10 +157,16 @@ impl Primary {
         }
     }
 
-    /// A branch that has been copied or moved has no pins of its own yet.
+    /// A branch that has been copied or moved has no pins of its own yet. One whose packs are gone
+    /// could not be recovered, and gets a snapshot of its own before it takes a commit.
     fn pin_borrowed_packs(&self) -> Result<()> {
         let repository = self.context.repository()?;
         let dependence = repository.dependence()?;
+        if let Err(fault) = dependence.check()
+            && fault.is_damage()
+        {
+            return self.snapshot(Trigger::Requested).map(drop);
+        }
         let (directory, log) = (&self.context.directory.path, &self.context.log_location);
         let pins = BranchPins::of(self.recorder.durable().store, directory, log);
         pins.pin(&repository, &dependence.needed_parents(), &dependence.homes)

@@ -63,9 +63,18 @@ impl Follower {
         Ok(follower)
     }
 
+    /// A page directory that has been replaced may hold the only sound copy of a page. So the oldest,
+    /// which was whole, stays for `salvage` until its successor is whole too.
     fn fill_in_background(&self) {
+        let (directory, mut replaced) = (&self.context.directory, Vec::new());
         let delay = (self.context.lock()).map_or(READER_FILL_DELAY, |_| Duration::ZERO);
-        self.page_store.fill_in_background(delay);
+        if self.context.lock().is_some() {
+            directory.remove_unfinished_pages();
+            replaced = directory.replaced_pages();
+        }
+        replaced.iter().skip(1).for_each(|path| remove_tree(path));
+        let when_whole = move || replaced.iter().for_each(|path| remove_tree(path));
+        (self.page_store).fill_in_background(delay, Box::new(when_whole));
     }
 
     /// Replays the records up to `last` onto the first base that proves sound. `bases` picks
@@ -135,9 +144,6 @@ impl Follower {
                 false => follower.replay_with_progress(last),
             };
             let Err(error) = replayed else {
-                if context.lock().is_some() {
-                    context.directory.remove_pages_except(&path);
-                }
                 // What a primary deleted meanwhile was not damaged.
                 if !faults.is_empty() && repository.manifests()? == manifests {
                     for fault in &faults {

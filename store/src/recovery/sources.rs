@@ -84,7 +84,7 @@ impl Sources {
         failed: &mut Vec<Base>,
         faults: &mut Vec<Error>,
     ) -> Result<Option<Copy>> {
-        let busy = || Error::unavailable("the store is still being read from another snapshot");
+        let busy = || Error::unavailable("the snapshots did not answer in time");
         let current = self
             .current
             .try_lock_for(self.context.config.commit_timeout);

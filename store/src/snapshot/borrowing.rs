@@ -13,10 +13,15 @@ pub struct Home {
     pub repository: SnapshotRepository,
     pub object: String,
     pub size: u64,
-    pub is_borrowed: bool,
+    /// For a borrowed file: where the branch has it once it is detached.
+    pub copy: Option<Box<Home>>,
 }
 
 impl Home {
+    pub fn is_borrowed(&self) -> bool {
+        self.copy.is_some()
+    }
+
     /// How a branch names this.
     pub fn as_borrowed(&self) -> Borrowed {
         Borrowed {
@@ -27,7 +32,7 @@ impl Home {
 
     pub fn damaged(&self, what: &str) -> Error {
         let (object, url) = (&self.object, &self.repository.place.url);
-        Error::damaged(match self.is_borrowed {
+        Error::damaged(match self.is_borrowed() {
             true => format!(
                 "the snapshot file {object}, which this branch borrows from {url}, {what}. \
                  Has its parent been moved or deleted, or has the branch been dropped there?"
@@ -55,17 +60,20 @@ impl SnapshotRepository {
                 .borrowed
                 .as_ref()
                 .filter(|_| !own.contains_key(&file.object));
-            let (repository, object) = match borrowed {
-                Some(Borrowed { place, object }) => {
-                    (self.parent(&place.clone().unwrap_or_default())?, object)
-                }
-                None => (self.clone(), &file.object),
+            let here = Home {
+                repository: self.clone(),
+                object: file.object.clone(),
+                size: file.size,
+                copy: None,
+            };
+            let Some(Borrowed { place, object }) = borrowed else {
+                return Ok(here);
             };
             Ok(Home {
-                repository,
+                repository: self.parent(&place.clone().unwrap_or_default())?,
                 object: object.clone(),
                 size: file.size,
-                is_borrowed: borrowed.is_some(),
+                copy: Some(Box::new(here)),
             })
         };
         files.into_iter().map(home).collect()
@@ -104,7 +112,7 @@ impl SnapshotRepository {
         }
         let homes = self.homes(files.values())?;
         let found = files.into_values().zip(homes);
-        let (files, homes) = found.filter(|(_, home)| home.is_borrowed).unzip();
+        let (files, homes) = found.filter(|(_, home)| home.is_borrowed()).unzip();
         Ok(Dependence {
             files,
             homes,

@@ -6,6 +6,7 @@
 //! snapshot or reports an error.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
@@ -128,7 +129,8 @@ impl SnapshotRepository {
                     objects.extend(pin.objects)
                 }
                 Err(error) if !error.is_damage() || !name.starts_with(READER) => return Err(error),
-                _ => self.unpin(&name)?,
+                // One that stays is passed over again.
+                _ => drop(self.unpin(&name)),
             }
         }
         Ok(objects)
@@ -161,8 +163,13 @@ impl ReaderPin {
             environment: environment.clone(),
             is_stored: false.into(),
         });
-        let weak = Arc::downgrade(&pin);
-        environment.spawn(Box::new(move || Self::renew(weak)));
+        // The primary might not be allowed to read or replace what another user has written there.
+        let owner = |path: &Path| path.metadata().map(|found| found.uid()).ok();
+        let is_ours = |directory: &Path| owner(directory) == owner("/proc/self".as_ref());
+        if repository.directory.as_deref().is_none_or(is_ours) {
+            let weak = Arc::downgrade(&pin);
+            environment.spawn(Box::new(move || Self::renew(weak)));
+        }
         pin
     }
 

@@ -1,8 +1,10 @@
 //! The place where one store's snapshots are kept.
 
 use std::collections::BTreeMap;
+use std::fs::DirEntry;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{TryFutureExt, TryStreamExt};
@@ -11,7 +13,8 @@ use object_store::prefix::PrefixStore;
 use object_store::{GetResult, ObjectMeta, ObjectStore, ObjectStoreExt};
 use pagewake_proto::{Manifest, Place};
 use pagewake_recoverylog::{
-    Backend, Bookmark, Cipher, Location, LogError, Player, Slot, causes, is_out_of_space, runtime,
+    Backend, Bookmark, Cipher, Location, LogError, Player, Position, Slot, causes, is_out_of_space,
+    runtime,
 };
 
 use super::manifest::{self, MANIFESTS};
@@ -19,6 +22,7 @@ use crate::context::Connections;
 use crate::error::{Error, ErrorKind, Result};
 
 pub const FILES: &str = "files";
+const MAX_COPY_PAUSE: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
 pub struct SnapshotRepository {
@@ -173,13 +177,22 @@ impl SnapshotRepository {
         })
     }
 
-    /// The half-written files of `object_store`'s local backend, which its listings hide.
+    /// The half-written files of `object_store`'s local backend, which its listings hide, apart from
+    /// any that a `detach` is still writing.
     pub fn staged_files(&self) -> Vec<PathBuf> {
         let folders = |directory: &PathBuf| [FILES, MANIFESTS].map(|name| directory.join(name));
         let folders = self.directory.iter().flat_map(folders);
         let entries = folders.flat_map(std::fs::read_dir).flatten().flatten();
-        let staged = entries.filter(|entry| entry.file_name().as_encoded_bytes().contains(&b'#'));
-        staged.map(|entry| entry.path()).collect()
+        let is_left_over = |entry: &DirEntry| {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+            let is_copy = manifest::position(&name) == Some(Position::new(0));
+            name.contains('#') && !(is_copy && age() < Some(MAX_COPY_PAUSE))
+        };
+        entries
+            .filter(is_left_over)
+            .map(|entry| entry.path())
+            .collect()
     }
 }
 

@@ -33,13 +33,10 @@ impl Listing {
         before: Position,
         now: SystemTime,
     ) -> Result<()> {
-        let pinned = match repository.pinned(now) {
-            Err(error) if error.is_damage() => {
-                tracing::warn!("keeping all snapshot files, since a branch may need any: {error}");
-                self.files.iter().cloned().collect()
-            }
-            pinned => pinned?,
-        };
+        let pinned = repository.pinned(now).unwrap_or_else(|error| {
+            tracing::warn!("keeping all snapshot files, since any may be pinned: {error}");
+            self.files.iter().cloned().collect()
+        });
         let files = kept.values().flat_map(|manifest| &manifest.files);
         let named: BTreeSet<_> = files.map(|file| &file.object).chain(&pinned).collect();
         let manifests = (self.manifests.iter()).filter(|name| !kept.contains_key(*name));

@@ -71,7 +71,10 @@ impl Snapshotter {
         let mut manifest = Plan::after(earlier, &flushed, repository)?
             .merge(&flushed)
             .write(context, repository, &flushed, flushed.state(bookmark))
-            .map_err(with_advice)?;
+            .map_err(|error| match flushed.on_disk.is_partial() {
+                true => error,
+                false => with_advice(error),
+            })?;
         manifest.parents = earlier.map_or(Vec::new(), |earlier| earlier.parents.clone());
         repository.put_manifest(&manifest)?;
         let (newest, data_bytes) = (SnapshotRef::from(&manifest), flushed.total_bytes());

@@ -14,7 +14,7 @@ use pagewake_recoverylog::runtime;
 use tokio::io::AsyncWriteExt;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::borrowing::Home;
+use super::borrowing::{Dependence, Home};
 use super::repository::{self, FILES, SnapshotRepository, failure};
 use crate::config::{Progress, ProgressFn};
 use crate::error::{Error, Result};
@@ -69,6 +69,14 @@ pub fn read_ranges<'a>(
     )
 }
 
+impl Dependence {
+    /// Reads the last byte of each file.
+    pub fn check(&self) -> Result<()> {
+        let ends = (self.homes.iter()).map(|home| (home, home.size.saturating_sub(1)..home.size));
+        read_ranges(ends, self.homes.len().max(1)).map(drop)
+    }
+}
+
 impl Home {
     fn path(&self) -> object_store::path::Path {
         repository::path(FILES, &self.object)
@@ -81,7 +89,15 @@ impl Home {
         }
     }
 
+    /// A branch may be detached while its snapshot is being read.
     async fn read_range(self, range: Range<u64>) -> Result<Bytes> {
+        match (self.read_here(range.clone()).await, &self.copy) {
+            (Err(fault), Some(copy)) => copy.read_here(range).await.or(Err(fault)),
+            (read, _) => read,
+        }
+    }
+
+    async fn read_here(&self, range: Range<u64>) -> Result<Bytes> {
         let (objects, path) = (&self.repository.objects, self.path());
         let cause = match objects.get_range(&path, range.clone()).await {
             Ok(bytes) if bytes.len() as u64 == range.end - range.start => return Ok(bytes),

@@ -146,7 +146,8 @@ fn furthest(context: &Arc<StoreContext>, mut fault: Option<Error>) -> Result<Att
     best.ok_or_else(|| {
         Error::config(format!(
             "nothing of {} can be salvaged: no page directory or snapshot is sound, and the log \
-             cannot be read from its start{}",
+             cannot be read from its start{}. If the store still opens, SQL can read the tables that \
+             the damage has spared",
             context.config.directory.display(),
             fault.map(|fault| format!(" ({fault})")).unwrap_or_default()
         ))

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use pagewake::{Builder, ErrorKind, Position, Store, internals};
 
-use crate::support::{Contents, Place, SMALL, Twin, assert_refused, copy_tree, files_in, series};
+use crate::support::{
+    Contents, Place, SMALL, Twin, assert_refused, copy_tree, files_in, series, wait_until,
+};
 
 fn parent(place: &Place) -> (Store, Contents) {
     let store = place.small().retain(Duration::ZERO).open().unwrap();
@@ -210,4 +212,54 @@ fn a_copy_of_a_branch_gets_a_pin_of_its_own() {
     assert_eq!(branch_names(&store), ["copy"]);
     rewrite(&store);
     assert_eq!(cold(&place, "copy").unwrap(), contents);
+}
+
+#[test]
+fn a_branch_that_is_open_goes_on_reading_when_it_is_detached() {
+    let place = Place::new();
+    let (store, contents) = parent(&place);
+    place.small().branch(named(&place, "trial"), None).unwrap();
+    let reader = named(&place, "trial").open_at(Position::new(1)).unwrap();
+    named(&place, "trial").detach().unwrap();
+    rewrite(&store);
+    assert_eq!(Contents::of(&reader.connect().unwrap()), contents);
+}
+
+#[test]
+fn a_snapshot_leaves_the_upload_of_a_detach_alone() {
+    let place = Place::new();
+    let (store, _) = parent(&place);
+    let upload = |name| place.path(&format!("log/snapshots/files/{:020}-{name}.pack#1", 0));
+    fs::write(upload("live"), "").unwrap();
+    let dead = fs::File::create(upload("dead")).unwrap();
+    dead.set_modified(std::time::UNIX_EPOCH).unwrap();
+    store.snapshot().unwrap();
+    assert!(upload("live").exists() && !upload("dead").exists());
+}
+
+#[test]
+fn a_whole_branch_that_has_lost_its_parent_takes_a_snapshot_before_any_commit() {
+    let place = Place::new();
+    let (store, contents) = parent(&place);
+    place.small().branch(named(&place, "trial"), None).unwrap();
+    let trial = named(&place, "trial").open().unwrap();
+    wait_until(|| trial.status().unwrap().unfetched_bytes == 0);
+    trial.close().and(store.close()).unwrap();
+    fs::remove_dir_all(place.path("log")).unwrap();
+
+    internals::crash(&named(&place, "trial").open().unwrap());
+    assert!(!place.path("log").exists());
+    fs::remove_dir_all(place.path("trial/pages")).unwrap();
+    assert_eq!(cold(&place, "trial").unwrap(), contents);
+}
+
+#[test]
+fn pins_that_cannot_be_read_keep_every_pack_but_not_the_log() {
+    let place = Place::new();
+    let (store, _) = parent(&place);
+    fs::create_dir_all(place.path("log/snapshots/pins")).unwrap();
+    fs::write(place.path("log/snapshots/pins/0123"), "damaged").unwrap();
+    rewrite(&store);
+    assert!(bytes_in(&place, "log/snapshots") > 2_000_000);
+    assert!(store.status().unwrap().horizon > Position::new(3));
 }

@@ -242,3 +242,128 @@ fn a_block_that_was_cut_off_does_not_come_back_from_an_older_pack() {
     assert_eq!(text(&db, "PRAGMA integrity_check"), "ok");
     assert_eq!(place.builder().verify().unwrap().snapshots, 3);
 }
+
+fn flip_a_bit_in_the_middle(pack: &std::path::Path) {
+    let mut bytes = fs::read(pack).unwrap();
+    let middle = bytes.len() / 2;
+    bytes[middle] ^= 1;
+    fs::write(pack, bytes).unwrap();
+}
+
+fn largest_pack(place: &Place) -> std::path::PathBuf {
+    let packs = files_in(&place.path("log/snapshots/files")).into_iter();
+    (packs.max_by_key(|pack| pack.metadata().unwrap().len())).unwrap()
+}
+
+#[test]
+fn a_commit_that_shortens_its_file_to_an_unfetched_block_succeeds() {
+    let place = Place::new();
+    let store = place.small().retain(Duration::ZERO).open().unwrap();
+    let schema = "PRAGMA page_size = 1024; PRAGMA auto_vacuum = INCREMENTAL;
+        CREATE TABLE k (n); CREATE TABLE t AS SELECT randomblob(2000000) AS body;
+        CREATE TABLE gone AS SELECT randomblob(900000); DROP TABLE gone";
+    store.connect().unwrap().execute_batch(schema).unwrap();
+    store.snapshot().and(store.snapshot()).unwrap();
+    store.close().unwrap();
+    place.lose_directory();
+
+    let (store, _never_fills) = open_paused(&place);
+    let db = store.connect().unwrap();
+    // With another database, SQLite uses a journal, and truncates after deleting it.
+    db.execute_batch("ATTACH 'other.db' AS o; CREATE TABLE o.q (n)")
+        .unwrap();
+    db.execute_batch("BEGIN; INSERT INTO k VALUES (1)").unwrap();
+    let mut vacuum = db.prepare("PRAGMA incremental_vacuum(501)").unwrap();
+    vacuum.query_map([], |_| Ok(())).unwrap().for_each(drop);
+    without_packs(&place, || db.execute_batch("COMMIT").unwrap());
+    let pages = number(&db, "PRAGMA page_count") as u64;
+    let file = place.path("exported.db");
+    store.export("main.db", &file).unwrap();
+    assert!(
+        file.metadata().unwrap().len() > pages * 1024,
+        "the block was at hand"
+    );
+    assert_eq!(number(&db, "SELECT count(*) FROM k"), 1);
+    db.execute_batch("INSERT INTO k VALUES (zeroblob(600000))")
+        .unwrap();
+    assert_eq!(text(&db, "PRAGMA integrity_check"), "ok");
+    place.builder().verify().unwrap();
+}
+
+#[test]
+fn an_outdated_directory_stays_for_salvage_until_its_successor_is_whole() {
+    let (place, twin) = (Place::new(), Twin::new());
+    let store = place.small().open().unwrap();
+    twin.run(&store.connect().unwrap(), &fill(4000));
+    store.snapshot().and(store.close()).unwrap();
+    let other = internals::tune(place.node("other"), SMALL).open().unwrap();
+    crate::support::wait_until(|| unfetched(&other) == 0);
+    for id in 1..=4 {
+        let change = format!("DELETE FROM t WHERE id = {id}");
+        twin.run(&other.connect().unwrap(), &change);
+        other.snapshot().unwrap();
+    }
+    other.close().unwrap();
+    let directories = || fs::read_dir(place.path("store/pages")).unwrap().count();
+    let pack = largest_pack(&place);
+
+    for _ in 0..2 {
+        open_paused(&place).0.close().unwrap();
+        assert_eq!(directories(), 2);
+    }
+    flip_a_bit_in_the_middle(&pack);
+    let saved = || Store::builder(place.path("saved"));
+    place.builder().salvage(saved()).unwrap();
+    assert_eq!(
+        Contents::of(&saved().open().unwrap().connect().unwrap()),
+        twin.contents()
+    );
+
+    flip_a_bit_in_the_middle(&pack);
+    let (_store, paused) = open_paused(&place);
+    paused.run_after(Duration::ZERO);
+    assert_eq!(directories(), 1);
+}
+
+#[test]
+fn a_damaged_frame_fails_only_the_reads_that_need_it() {
+    let place = Place::new();
+    let store = place
+        .tuned(Tuning::default())
+        .0
+        .retain(Duration::ZERO)
+        .open()
+        .unwrap();
+    let tables = "CREATE TABLE a AS SELECT randomblob(400000) AS body;
+        CREATE TABLE b AS SELECT randomblob(2000000) AS body";
+    store.connect().unwrap().execute_batch(tables).unwrap();
+    store.snapshot().and(store.snapshot()).unwrap();
+    place
+        .small()
+        .branch(Store::builder(place.path("trial")), None)
+        .unwrap();
+    let mut bytes = fs::read(largest_pack(&place)).unwrap();
+    bytes[500_000] ^= 1;
+    fs::write(largest_pack(&place), bytes).unwrap();
+
+    // Unlike its parent, a branch has no log from which to rebuild the frame.
+    let trial = internals::tune(Store::builder(place.path("trial")), SMALL);
+    let reader = trial.open_at(pagewake::Position::new(1)).unwrap();
+    let db = reader.connect().unwrap();
+    assert_eq!(number(&db, "SELECT length(hex(body)) FROM a"), 800_000);
+    let read = db.query_row("SELECT hex(body) FROM b", [], |_| Ok(()));
+    assert_refused(read, ErrorKind::Damaged, "fails its check");
+}
+
+#[test]
+fn closing_leaves_nothing_of_the_filling_behind() {
+    let (place, _) = lost("DELETE");
+    open_paused(&place).0.close().unwrap();
+    for pause in 0..20 {
+        let store = place.small().open().unwrap();
+        std::thread::sleep(Duration::from_millis(pause));
+        store.close().unwrap();
+        let scratch = fs::read_dir(place.path("store/scratch"));
+        assert_eq!(scratch.map_or(0, Iterator::count), 0);
+    }
+}

@@ -249,7 +249,10 @@ impl File for DatabaseFile {
     }
 
     fn truncate(&mut self, size: u64) -> Result<()> {
-        self.edit(false, |overlay, below| overlay.truncate(size, below))
+        self.edit(false, |overlay, below| {
+            overlay.truncate(size, below);
+            Ok(())
+        })
     }
 
     fn lock(&mut self, level: Lock) -> Result<()> {

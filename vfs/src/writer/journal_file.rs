@@ -107,7 +107,8 @@ impl File for JournalFile {
             return Ok(());
         }
         pending.edit_pending(&*self.vfs.volume, &self.name, |overlay, below| {
-            overlay.truncate(size, below)
+            overlay.truncate(size, below);
+            Ok(())
         })
     }
 

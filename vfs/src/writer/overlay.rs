@@ -63,6 +63,11 @@ impl Overlay {
         copied: Option<Copied>,
         below: Below<'_>,
     ) -> Result<()> {
+        // Reading a block can fail, and half a WAL frame could complete the bytes of an old one.
+        let ends = pieces(offset, bytes.len()).filter(|piece| piece.in_block.len() < BLOCK_BYTES);
+        for piece in ends {
+            self.edit(piece.index, below)?;
+        }
         if let Some(copied) = copied {
             self.note_origin(copied);
         }
@@ -92,17 +97,21 @@ impl Overlay {
         }
     }
 
-    pub(super) fn truncate(&mut self, size: u64, below: Below<'_>) -> Result<()> {
+    /// This can follow the write that decides a commit, so it must not fail. If the last block cannot
+    /// be read, all of that block stays. SQLite goes by its headers, and ignores the extra bytes.
+    pub(super) fn truncate(&mut self, mut size: u64, below: Below<'_>) {
         if size < self.size {
             let kept = size.div_ceil(BLOCK_BYTES as u64);
             let last_bytes = (size % BLOCK_BYTES as u64) as usize;
             if last_bytes > 0 {
-                self.edit(kept - 1, below)?[last_bytes..].fill(0);
+                match self.edit(kept - 1, below) {
+                    Ok(last) => last[last_bytes..].fill(0),
+                    Err(_) => size = self.size.min(kept * BLOCK_BYTES as u64),
+                }
             }
             self.keep(kept);
         }
         self.size = size;
-        Ok(())
     }
 
     /// Merges in a newer overlay.

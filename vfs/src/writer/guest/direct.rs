@@ -77,7 +77,10 @@ impl Direct {
         }
         // What is cut off is in no journal, so this waits for the commit.
         if is_last && vfs.size(name)? != size {
-            let resize = |overlay: &mut Overlay, below: Below<'_>| overlay.truncate(size, below);
+            let resize = |overlay: &mut Overlay, below: Below<'_>| {
+                overlay.truncate(size, below);
+                Ok(())
+            };
             (vfs.pending.lock()).edit_uncommitted(&*vfs.volume, name, resize)?;
         }
         Ok(())
