@@ -16,6 +16,7 @@ pub const HEADER_BYTES: u64 = 40;
 pub const FRAME_HEADER_BYTES: u64 = 20;
 const FRAME_ALIGNMENT: u64 = 4;
 const READ_AHEAD_BYTES: u64 = 256 << 10;
+const ZERO_SCAN_BYTES: usize = 64 << 10;
 const SUFFIX: &str = ".segment";
 /// A segment is made under this name and renamed when whole.
 pub const UNFINISHED: &str = "segment.new";
@@ -215,13 +216,9 @@ impl Segment {
 
     /// Scans the rest of the segment for later frames and for junk.
     pub fn inspect_tail(&self) -> Result<Tail> {
-        let tail = self.read(self.offset, self.length - self.offset)?;
-        const ZEROS: &[u8] = &[0; 4096];
-        let mut chunks = tail.chunks(ZEROS.len());
-        let dirty_chunks = chunks.rposition(|chunk| chunk != &ZEROS[..chunk.len()]);
-        let dirty =
-            &tail[..dirty_chunks.map_or(0, |last| tail.len().min((last + 1) * ZEROS.len()))];
-        let last_junk = dirty.iter().rposition(|byte| *byte != 0);
+        let end = (self.end_of_written()? + FRAME_HEADER_BYTES).min(self.length);
+        let tail = self.read(self.offset, end - self.offset)?;
+        let last_junk = tail.iter().rposition(|byte| *byte != 0);
         let junk_bytes = last_junk.map_or(0, |last| last + 1);
         let max_frames = self.length / FRAME_HEADER_BYTES;
         let later_frame = (self.offset..)
@@ -238,6 +235,23 @@ impl Segment {
         Ok(later_frame.unwrap_or(Tail::End {
             junk_bytes: junk_bytes as u64,
         }))
+    }
+
+    /// An offset from which there are only zeros. Every opening looks for it, in up to 16 MiB that
+    /// it would be slow to allocate.
+    fn end_of_written(&self) -> Result<u64> {
+        let mut buffer = vec![0; ZERO_SCAN_BYTES];
+        let (zeros, mut end) = (buffer.clone(), self.length);
+        while end > self.offset {
+            let start = end.saturating_sub(ZERO_SCAN_BYTES as u64).max(self.offset);
+            let piece = &mut buffer[..(end - start) as usize];
+            (self.file.read(piece, start)).map_err(LogError::io("read", &self.path))?;
+            if *piece != zeros[..piece.len()] {
+                break;
+            }
+            end = start;
+        }
+        Ok(end)
     }
 
     /// Whether a frame fits, with room left for the one that says "continued".
