@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use pagewake_proto::record::Body;
 use pagewake_proto::{Changes, Lease};
-use pagewake_recoverylog::{LeaseCell, LogError, runtime};
+use pagewake_recoverylog::{LeaseCell, LogError, frame, runtime};
 use prost::Message;
 
 use super::state::Primary;
@@ -28,8 +28,9 @@ pub fn read_lease(cell: &dyn LeaseCell) -> Result<Lease, LogError> {
 }
 
 impl Primary {
-    /// Steps down if the lease names a later primary, and otherwise renews it if that `is_due`.
-    fn renew(&self, lease: Lease, is_due: bool, has_renewed: bool) -> Result<()> {
+    /// Steps down if it `may_be_asked` to and the lease names a later primary. Otherwise it renews
+    /// the lease, if that `is_due`.
+    fn renew(&self, lease: Lease, is_due: bool, may_be_asked: bool) -> Result<()> {
         let (Some(cell), Some(term)) = (self.context.log.lease(), &self.lease) else {
             return Ok(());
         };
@@ -37,10 +38,7 @@ impl Primary {
             self.log(Body::Changes(Changes::default()))?;
             self.recorder.proceed();
         }
-        // An idle primary makes no appends, so only the lease can tell it of a takeover. A value
-        // from before its first renewal is ignored: it may be left from an older log of the same
-        // name.
-        if has_renewed && read_lease(cell)?.epoch > lease.epoch {
+        if may_be_asked && read_lease(cell)?.epoch > lease.epoch {
             self.stop(LogError::Fenced);
         } else if is_due {
             let sent_at = self.context.uptime();
@@ -50,6 +48,21 @@ impl Primary {
             }
         }
         Ok(())
+    }
+
+    /// An idle primary makes no append that could fail. The lease cannot be relied on to tell it of a
+    /// takeover, since a successor may never write it, and a renewal may overwrite what it wrote.
+    fn look_for_successor(&self) {
+        let tip = self.recorder.durable();
+        let is_fenced = match self.context.log.read(tip.slot.next(), Duration::ZERO) {
+            Ok(slots) => (slots.into_iter().take(1).flat_map(frame::decode_slot))
+                .any(|(header, _)| header.writer != tip.chain.writer),
+            Err(LogError::Trimmed { .. }) => self.recorder.durable().slot == tip.slot,
+            Err(error) => return tracing::debug!(%error, "cannot look for a successor"),
+        };
+        if is_fenced {
+            self.stop(LogError::Fenced);
+        }
     }
 
     /// Suspends writes while the log's settings could lose them.
@@ -123,7 +136,7 @@ async fn keep_renewing(primary: Weak<Primary>, duration: Duration) -> Option<()>
         renewals: 0,
     };
     let (mut position, mut renewed_at) = (head.position, None::<Instant>);
-    let mut pause = Duration::ZERO;
+    let (mut pause, mut has_just_looked) = (Duration::ZERO, true);
     loop {
         tokio::time::sleep(pause).await;
         let start = Instant::now();
@@ -133,8 +146,18 @@ async fn keep_renewing(primary: Weak<Primary>, duration: Duration) -> Option<()>
         if is_due || !is_idle {
             // A renewal that failed may have been seen, so the next must differ from it.
             lease.renewals += 1;
-            let has_renewed = renewed_at.is_some();
-            let renew = move |found: &Primary| found.renew(lease, is_due, has_renewed);
+            // A value from before the first renewal may be left from an older log of the same name.
+            let may_be_asked = renewed_at.is_some() && !is_idle;
+            // On S3 a look takes two requests, so it goes with every other renewal.
+            let should_look = is_idle && !has_just_looked;
+            has_just_looked = should_look;
+            let renew = move |found: &Primary| {
+                let renewed = found.renew(lease, is_due, may_be_asked);
+                if should_look {
+                    found.spawn(Primary::look_for_successor);
+                }
+                renewed
+            };
             match blocking(&primary, renew).await? {
                 Ok(()) if is_due => renewed_at = Some(start),
                 Ok(()) => {}

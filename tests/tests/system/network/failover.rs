@@ -95,9 +95,10 @@ fn a_fenced_primary_acknowledges_nothing(place: &Place) {
     place.assert_restores(VALUES, "1,2,3,4,5");
 }
 
+/// Its successor leaves nothing in the lease, as one does that is killed at once.
 fn an_idle_primary_learns_that_it_is_fenced(place: &Place) {
-    let old = found(place, SHORT);
-    let _new = place.node("second").takeover(true).open().unwrap();
+    let old = found(place, Duration::from_secs(4));
+    let _new = super::recorder(&super::writer(&place.url()), HOUR);
     eventually("the news", || {
         old.check()
             .err()

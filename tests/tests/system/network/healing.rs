@@ -304,7 +304,7 @@ fn writes_are_suspended_and_a_snapshot_is_taken_while_the_stream_could_expire() 
 
 /// Counts the requests between renewals, at a lease that is short enough to watch.
 pub fn an_idle_primary_on_s3_makes_few_requests(place: &Place) {
-    const RENEWALS: usize = 4;
+    const RENEWALS: usize = 5;
     let (proxy, url) = place.proxy();
     let store = place
         .node("first")
@@ -323,8 +323,12 @@ pub fn an_idle_primary_on_s3_makes_few_requests(place: &Place) {
     let requests = proxy.requests_during(|| (0..RENEWALS).for_each(|_| await_renewal()));
     store.close().unwrap();
 
-    // A slow watcher can miss a renewal, so the writes say how many there were.
-    let per_lease = 4 * requests.matches(" HTTP/1.1").count() / requests.matches("PUT /").count();
+    // From one renewal to the same one of the next lease.
+    let periods = requests.split("PUT /").skip(1).take(4);
+    let per_lease: usize = periods.map(|sent| sent.matches(" HTTP/1.1").count()).sum();
     let leases_a_day = 86_400 / log.default_lease().as_secs() as usize;
-    assert!(per_lease * leases_a_day <= 12_000, "{requests}");
+    assert!(
+        (5_000..=12_000).contains(&(per_lease * leases_a_day)),
+        "{requests}"
+    );
 }
