@@ -19,6 +19,7 @@ use crate::error::Result;
 /// Chunks start at this part of their full size, so that the first queries have the link to
 /// themselves.
 const FIRST_CHUNK_DIVISOR: u64 = 32;
+const CHUNK_GROWTH: u64 = 4;
 const FLUSH_WAIT: Duration = Duration::from_millis(50);
 const PAUSES: Range<Duration> = Duration::from_millis(500)..Duration::from_secs(60);
 
@@ -158,7 +159,7 @@ impl Filler {
         }
         let was_written = self.chunk.is_empty();
         self.chunk.extend(fetched?);
-        self.chunk_blocks = self.max_chunk_blocks.min(self.chunk_blocks * 2);
+        self.chunk_blocks = self.max_chunk_blocks.min(self.chunk_blocks * CHUNK_GROWTH);
         Ok(was_written)
     }
 

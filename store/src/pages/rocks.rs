@@ -13,16 +13,16 @@ use std::{fs, io};
 use pagewake_proto::FlushedState;
 use pagewake_recoverylog::check_format;
 use pagewake_recoverylog::file::{Fs, RealFs};
-use pagewake_vfs::BLOCK_BYTES;
+use pagewake_vfs::{BLOCK_BYTES, Block};
 use parking_lot::{Mutex, RwLock};
 use prost::Message;
 use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{
     BlockBasedOptions, BoundColumnFamily, ColumnFamilyDescriptor, DBCompressionType,
-    DBWithThreadMode, LogLevel, MultiThreaded, Options,
+    DBWithThreadMode, IngestExternalFileOptions, LogLevel, MultiThreaded, Options, SstFileWriter,
 };
 
-use super::families::{DEFAULT_FAMILY, family_name};
+use super::families::{BlockKey, DEFAULT_FAMILY, family_name};
 use crate::cache::{Cache, Key, Membership};
 use crate::directory::{Scratch, remove_tree};
 use crate::error::{Error, ErrorKind, Result};
@@ -32,6 +32,7 @@ pub(super) type Rocks = DBWithThreadMode<MultiThreaded>;
 /// RocksDB compacts a file once it has been flushed this many times.
 pub(super) const FLUSHES_PER_COMPACTION: u64 = 3;
 pub(super) const FLUSHED_STATE_KEY: &[u8] = b"cut";
+const INGESTED: &str = "fetched";
 /// glibc gives a buffer of this size back when it is freed, and only its used part takes memory. A
 /// smaller one would stay in the arena of each thread that has ever flushed.
 pub(super) const ALWAYS_MAPPED_BYTES: usize = 33 << 20;
@@ -137,6 +138,37 @@ impl PageDirectory {
         let made = Checkpoint::new(&self.rocks)
             .and_then(|checkpoint| checkpoint.create_checkpoint(target));
         made.map_err(failure(&self.path))
+    }
+
+    /// Adds blocks, in order, as one table file. A batch and a memtable would each copy them into
+    /// fresh memory, which takes most of the time of a large write.
+    pub(super) fn ingest(
+        &self,
+        family: &Arc<BoundColumnFamily<'_>>,
+        blocks: impl ExactSizeIterator<Item = (BlockKey, Block)>,
+    ) -> Result<()> {
+        if blocks.len() == 0 {
+            return Ok(());
+        }
+        let (path, options) = (self.path.join(INGESTED), options());
+        // One that a crash has left may be a link to a table file that is in use.
+        if let Err(cause) = fs::remove_file(&path)
+            && cause.kind() != io::ErrorKind::NotFound
+        {
+            return Err(Error::io("delete", &path)(cause));
+        }
+        let write = || {
+            let mut table = SstFileWriter::create(&options);
+            table.open(&path)?;
+            for (key, block) in blocks {
+                table.put(&*key, &block[..])?;
+            }
+            table.finish()?;
+            let mut moving = IngestExternalFileOptions::default();
+            moving.set_move_files(true);
+            (self.rocks).ingest_external_file_cf_opts(family, &moving, vec![&path])
+        };
+        write().map_err(failure(&self.path))
     }
 
     pub(super) fn family(&self, name: &str) -> Result<Arc<BoundColumnFamily<'_>>> {

@@ -231,15 +231,19 @@ impl RocksSnapshot {
         let directory = self.directory();
         let (rocks, path) = (&directory.rocks, &directory.path);
         let mut current = directory.flushed.lock();
-        let blocks: usize = layers.values().map(|layer| layer.blocks.len()).sum();
+        // Fetched blocks change nothing that a reader sees, so they need not be atomic with the state.
+        let is_fill = flushed.bookmark == self.flushed.bookmark && self.remote.is_some();
+        let is_ingested = |file: &StoredFile| is_fill && !file.is_shared;
+        let changes =
+            || (flushed.files.iter()).filter_map(|file| Some((file, layers.get(&file.id)?)));
+        let batched = changes().filter(|(file, _)| !is_ingested(file));
+        let blocks: usize = batched.map(|(_, layer)| layer.blocks.len()).sum();
         let mut batch = WriteBatch::with_capacity_bytes(match (blocks + 1) * (BLOCK_BYTES + 16) {
             small @ ..LARGE_BATCH_BYTES => small,
             large => large.max(ALWAYS_MAPPED_BYTES),
         });
         let shared = directory.family(DEFAULT_FAMILY)?;
         let mut families = vec![shared.clone()];
-        let changes =
-            || (flushed.files.iter()).filter_map(|file| Some((file, layers.get(&file.id)?)));
         for (file, layer) in changes() {
             if self.stored(file.id).is_none() && !file.is_shared {
                 let older_families = 1 + layers.range(..file.id).count();
@@ -249,6 +253,11 @@ impl RocksSnapshot {
             }
             let family = directory.family(&family_name(file))?;
             let key = |index| BlockKey::new(file, index);
+            if is_ingested(file) {
+                let entry = |(index, block): (&u64, &Block)| (key(*index), block.clone());
+                directory.ingest(&family, layer.blocks.iter().map(entry))?;
+                continue;
+            }
             let cut_off = layer.kept_blocks..self.end(file.id);
             if !cut_off.is_empty() {
                 batch.delete_range_cf(&family, &*key(cut_off.start), &*key(cut_off.end));
@@ -277,8 +286,6 @@ impl RocksSnapshot {
         let mut loaded_blocks = BTreeMap::new();
         let number = self.number + 1;
         *directory.newest_flush.write() = number;
-        // Fetched blocks change nothing that a reader sees.
-        let is_fill = flushed.bookmark == self.flushed.bookmark && self.remote.is_some();
         for (file @ &StoredFile { id, .. }, layer) in changes() {
             if is_fill {
                 loaded_blocks.insert(id, self.loaded(id));
