@@ -42,13 +42,15 @@ impl Status {
         if self.json {
             let mut object = internals::status_json(&status);
             object["jobs"] = json!(jobs);
-            if let Some(shard) = &shard {
+            if let Some((shard, waiting)) = &shard {
                 let checkpoint = &shard.checkpoint;
                 object["shard"] = json!({
                     "consumer": shard.consumer,
                     "source": checkpoint.source,
                     "next_offset": checkpoint.next,
                     "lag": checkpoint.lag,
+                    "waiting_outputs": waiting,
+                    "stopped": shard.stopped,
                 });
             }
             writeln!(out, "{object}")?;
@@ -56,7 +58,7 @@ impl Status {
             for (label, value) in as_lines(&status)
                 .into_iter()
                 .chain(jobs::status::as_lines(&jobs))
-                .chain(shard.map(shard_line))
+                .chain(shard.into_iter().flat_map(shard_lines))
             {
                 writeln!(out, "{label:<10} {value}")?;
             }
@@ -65,19 +67,28 @@ impl Status {
     }
 }
 
-/// What a consumer has saved, if the store is one of its shards.
-fn shard(reader: &Standby, status: &pagewake::Status) -> Result<Option<Saved>> {
-    match status.databases.iter().any(|(name, _)| name == "main.db") {
-        true => Ok(Saved::load(&reader.connect()?)?),
-        false => Ok(None),
+/// What a consumer has saved and how many outputs are waiting, if the store is one of its shards.
+fn shard(reader: &Standby, status: &pagewake::Status) -> Result<Option<(Saved, i64)>> {
+    if !status.databases.iter().any(|(name, _)| name == "main.db") {
+        return Ok(None);
     }
+    let connection = reader.connect()?;
+    let Some(saved) = Saved::load(&connection)? else {
+        return Ok(None);
+    };
+    Ok(Some((saved, Saved::count_waiting_outputs(&connection)?)))
 }
 
-fn shard_line(shard: Saved) -> (&'static str, String) {
-    (
-        "shard",
-        format!("of {}: {}", shard.consumer, shard.checkpoint),
-    )
+fn shard_lines((shard, waiting): (Saved, i64)) -> Vec<(&'static str, String)> {
+    let mut lines = vec![
+        (
+            "shard",
+            format!("of {}: {}", shard.consumer, shard.checkpoint),
+        ),
+        ("outputs", format!("{waiting} waiting to be published")),
+    ];
+    lines.extend(shard.stopped.map(|cause| ("stopped", cause)));
+    lines
 }
 
 fn as_lines(status: &pagewake::Status) -> Vec<(&'static str, String)> {

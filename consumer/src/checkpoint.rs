@@ -21,6 +21,9 @@ pub struct Checkpoint {
     pub next: Option<u64>,
     /// The last message read. It is looked up again, to tell a stream from one of the same name.
     pub last: Option<Mark>,
+    /// A later message that was seen and not read, such as another partition's. It vouches for the
+    /// offsets between `last` and `next`.
+    pub seen: Option<Stamp>,
     /// How many messages were waiting after it.
     pub lag: u64,
 }
@@ -42,6 +45,13 @@ impl Mark {
     }
 }
 
+/// Where a message is, and its time.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stamp {
+    pub offset: u64,
+    pub nanos: u64,
+}
+
 impl std::fmt::Display for Checkpoint {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self.next {
@@ -56,7 +66,8 @@ impl Checkpoint {
     pub(crate) fn belong_to(&mut self, source: String) -> Result<()> {
         if !self.source.is_empty() && self.source != source {
             return Err(Error::config(format!(
-                "the saved offset is for {}, and cannot be used for {source}",
+                "the saved offset is for {}, and cannot be used for {source}: to start over, \
+                 run `pagewake reset` for a job, or give a consumer a new name",
                 self.source
             )));
         }
@@ -71,7 +82,13 @@ impl Checkpoint {
 
     pub(crate) fn pass(&mut self, message: &Message) {
         self.next = self.next.max(Some(message.offset + 1));
-        self.last = Some(Mark::of(message));
+        (self.last, self.seen) = (Some(Mark::of(message)), None);
+    }
+
+    /// The messages by which the stream can be recognized.
+    pub(crate) fn stamps(&self) -> impl Iterator<Item = Stamp> + use<> {
+        let last = (self.last).map(|Mark { offset, nanos, .. }| Stamp { offset, nanos });
+        last.into_iter().chain(self.seen)
     }
 
     /// The broker has nothing before `oldest`, though reading was to go on at `wanted`.
@@ -106,6 +123,9 @@ pub struct Saved {
     pub shard_id: String,
     /// The number of the last output.
     pub emitted: u64,
+    /// Why its last owner has stopped it.
+    #[serde(default)]
+    pub stopped: Option<String>,
     #[serde(flatten)]
     pub checkpoint: Checkpoint,
 }
@@ -119,6 +139,12 @@ impl Saved {
             })
         };
         connection.checkpoint(NAME)?.map(decode).transpose()
+    }
+
+    /// How many of the shard's outputs are not noted as published.
+    pub fn count_waiting_outputs(connection: &Connection) -> Result<i64> {
+        let sql = "SELECT count(*) FROM _pagewake_outbox";
+        Ok(connection.query_row(sql, [], |row| row.get(0))?)
     }
 
     pub(crate) fn save(&self, transaction: &pagewake::Transaction<'_>) -> Result<()> {

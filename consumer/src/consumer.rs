@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use pagewake::{Builder, Cache};
@@ -29,6 +30,7 @@ const LEASES: std::ops::RangeInclusive<Duration> =
 pub struct Consumer {
     source: String,
     partitions: Option<(u32, String)>,
+    accepted: Option<String>,
     settings: Settings,
 }
 
@@ -40,6 +42,7 @@ impl Consumer {
         Self {
             source: source.into(),
             partitions: None,
+            accepted: None,
             settings: Settings {
                 directory: name.clone().into(),
                 name,
@@ -97,6 +100,14 @@ impl Consumer {
         self
     }
 
+    /// Goes on with a JetStream stream that has been made again, or has lost its end. `created` is
+    /// the stream's time of creation, as the error gives it. Each shard keeps its state, and reads
+    /// from the first message that was stored after the last that it saw. Kafka refuses this.
+    pub fn accept_stream(mut self, created: impl Into<String>) -> Self {
+        self.accepted = Some(created.into());
+        self
+    }
+
     /// Ends the node once its shards have caught up and published their outputs.
     pub fn once(mut self, once: bool) -> Self {
         self.settings.once = once;
@@ -138,7 +149,7 @@ impl Consumer {
                 "the lease must be between 200 ms and an hour",
             ));
         }
-        let source = Source::parse(&self.source, self.partitions)?;
+        let source = Source::parse(&self.source, self.partitions)?.accept(self.accepted)?;
         let log = self.settings.log.take().or_else(|| source.log_beside(name));
         let log = log.ok_or_else(|| {
             Error::config("Kafka cannot hold the shards' logs: give the consumer a log's URL")
@@ -148,19 +159,33 @@ impl Consumer {
         Node::start(self.settings, &source, Box::new(function))
     }
 
-    /// As [`start`](Self::start), and then [waits](Node::wait). From then on SIGINT and SIGTERM do
-    /// not end the process, but [stop](Node::stop) the node, which hands its shards over.
+    /// As [`start`](Self::start), and then [waits](Node::wait). The first SIGINT or SIGTERM
+    /// [stops](Node::stop) the node, which hands its shards over. A second ends the process.
+    ///
+    /// Unless the program has set a `tracing` subscriber, this sets one that writes warnings and
+    /// errors to stderr.
     pub fn run<F>(self, function: F) -> Result<()>
     where
         F: Fn(&Transaction<'_>, &Message) -> Result<(), BoxError> + Send + Sync + 'static,
     {
+        let printer = tracing_subscriber::fmt()
+            .with_writer(std::io::stderr)
+            .with_ansi(false);
+        let printer = printer.with_max_level(tracing::Level::WARN).finish();
+        let _ = tracing::subscriber::set_global_default(printer);
         let node = self.start(function)?;
+        let is_stopping = Arc::new(AtomicBool::new(false));
         let _inside = runtime::handle().enter();
         for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
             let (mut signals, stop) = (signal(kind).map_err(Error::config)?, node.stopper());
+            let is_stopping = is_stopping.clone();
             tokio::spawn(async move {
-                signals.recv().await;
-                stop.notify_one();
+                while signals.recv().await.is_some() {
+                    if is_stopping.swap(true, Ordering::Relaxed) {
+                        std::process::exit(128 + kind.as_raw_value());
+                    }
+                    stop.notify_one();
+                }
             });
         }
         node.wait()

@@ -72,6 +72,11 @@ impl Error {
         Self::new(ErrorKind::Lost, message)
     }
 
+    pub(crate) fn panicked(what: &str, panic: &Box<dyn std::any::Any + Send>) -> Self {
+        let message = panic_message::panic_message(panic);
+        Self::config(format!("{what} has panicked: {message}"))
+    }
+
     pub(crate) fn within(mut self, place: impl Display) -> Self {
         self.message = format!("{place}: {}", self.message);
         self

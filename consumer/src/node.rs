@@ -84,7 +84,8 @@ impl Node {
     }
 
     /// Blocks until the node has left the pool: after [`stop`](Self::stop), or because every shard
-    /// that it owns has stopped. The first call returns the error of a shard that had failed.
+    /// that it owns has stopped and published its outputs. The first call returns the error of a
+    /// shard that had failed.
     pub fn wait(&self) -> Result<()> {
         let mut slot = self.task.lock();
         match slot.take().map(runtime::block_on) {
@@ -203,7 +204,12 @@ impl Coordinator {
             found.map(|status| status.partition).collect()
         };
         let roles = (in_role(Role::Primary), in_role(Role::Standby));
-        self.membership.update(|me| (me.owns, me.follows) = roles);
+        let broken = (0..)
+            .zip(&self.shards)
+            .filter(|(_, shard)| shard.reporter.is_directory_broken());
+        let broken = broken.map(|(partition, _)| partition).collect();
+        self.membership
+            .update(|me| ((me.owns, me.follows), me.broken) = (roles, broken));
         let (me, peers) = (self.membership.me(), self.membership.peers());
         for (partition, shard) in (0..).zip(&mut self.shards) {
             let assignment = assign(partition, me, &peers);
@@ -228,8 +234,16 @@ impl Coordinator {
 
     /// A node without shards stays as a spare, unless it was only to catch up.
     fn has_ended(&self) -> bool {
-        let mut mine = self.shards.iter().filter(|shard| shard.is_mine).peekable();
+        let mut mine = (0..)
+            .zip(&self.shards)
+            .filter(|(_, shard)| shard.is_mine)
+            .peekable();
+        let ranked_as_broken = &self.membership.me().broken;
         (mine.peek().is_some() || self.context.settings.once)
-            && mine.all(|shard| shard.reporter.get().is_stopped)
+            && mine.all(|(partition, Shard { reporter, .. })| {
+                // A shard whose directory has only just broken may be about to move.
+                reporter.has_ended()
+                    && reporter.is_directory_broken() == ranked_as_broken.contains(&partition)
+            })
     }
 }

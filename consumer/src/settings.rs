@@ -1,6 +1,7 @@
 //! The settings of one node, as its shards hold them.
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +15,8 @@ use crate::transaction::Transaction;
 /// Nodes watch each other, and fence a dead one's stores without waiting for their leases. So those
 /// can be long, and an idle shard costs almost nothing.
 const STORE_LEASE: Duration = Duration::from_secs(300);
+/// A disk that cannot take this much counts as full.
+const PROBE_BYTES: usize = 256 << 10;
 
 pub type Function = Box<dyn Fn(&Transaction<'_>, &Message) -> Result<(), BoxError> + Send + Sync>;
 pub type Customize = Arc<dyn Fn(Builder) -> Builder + Send + Sync>;
@@ -35,6 +38,13 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// Fails if this machine cannot write in the shard's directory.
+    pub fn probe_directory(&self, partition: u32) -> io::Result<()> {
+        let directory = self.directory.join(partition.to_string());
+        fs::create_dir_all(&directory)?;
+        tempfile::tempfile_in(directory)?.write_all(&vec![1; PROBE_BYTES])
+    }
+
     pub fn store(&self, partition: u32) -> Builder {
         let directory = self.directory.join(partition.to_string());
         // If the directory was deleted while it was open, closing may have written a part of it

@@ -1,6 +1,8 @@
 //! What a node knows of each shard, and what it tells the `metrics` facade.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use metrics::{Counter, Gauge, Label, counter, gauge};
 use parking_lot::Mutex;
@@ -44,6 +46,9 @@ pub struct ShardStatus {
 /// The status of one shard, which its thread writes and the node reads.
 pub(crate) struct Reporter {
     status: Mutex<ShardStatus>,
+    /// It has stopped, and is not publishing any more either.
+    has_ended: AtomicBool,
+    is_directory_broken: AtomicBool,
     /// Told when the role changes or the shard stops.
     node: Arc<Notify>,
     lag: Gauge,
@@ -67,6 +72,8 @@ impl Reporter {
                 partition,
                 ..ShardStatus::default()
             }),
+            has_ended: AtomicBool::new(false),
+            is_directory_broken: AtomicBool::new(false),
             node,
             lag: gauge!("pagewake_shard_lag_messages", labels()),
             is_primary: gauge!("pagewake_shard_primary", labels()),
@@ -99,6 +106,7 @@ impl Reporter {
             owner: status.owner.take(),
             ..ShardStatus::default()
         };
+        self.has_ended.store(false, SeqCst);
         self.is_primary.set(u8::from(role == Role::Primary));
         self.is_standby.set(u8::from(role == Role::Standby));
         self.is_stopped.set(0);
@@ -106,15 +114,42 @@ impl Reporter {
         self.node.notify_one();
     }
 
+    /// The cause of a stop is never replaced by a passing failure.
     pub fn set_error(&self, error: Option<Error>) {
-        self.status.lock().error = error;
+        let mut status = self.status.lock();
+        if !status.is_stopped {
+            status.error = error;
+        }
     }
 
+    /// The shard reads no more, though it may have outputs left to publish.
     pub fn stop(&self, error: Option<Error>) {
+        if let Some(error) = error.as_ref().filter(|_| !self.get().is_stopped) {
+            tracing::error!("{error}");
+        }
         self.is_stopped.set(u8::from(error.is_some()));
         let mut status = self.status.lock();
         (status.is_stopped, status.error) = (true, error);
+    }
+
+    pub fn end(&self, error: Option<Error>) {
+        self.stop(error);
+        self.has_ended.store(true, SeqCst);
         self.node.notify_one();
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.has_ended.load(SeqCst)
+    }
+
+    pub fn set_directory_broken(&self, is_broken: bool) {
+        if self.is_directory_broken.swap(is_broken, SeqCst) != is_broken {
+            self.node.notify_one();
+        }
+    }
+
+    pub fn is_directory_broken(&self) -> bool {
+        self.is_directory_broken.load(SeqCst)
     }
 
     /// The log has acknowledged a commit.

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use tokio::sync::{mpsc, watch};
 
-use crate::checkpoint::{Checkpoint, Mark};
+use crate::checkpoint::{Checkpoint, Mark, Stamp};
 use crate::error::{Error, Result};
 use crate::message::{Message, Output};
 
@@ -69,6 +69,10 @@ impl Batch {
         Checkpoint {
             next: Some(next.offset),
             last: last.or(earlier.last),
+            seen: Some(Stamp {
+                offset: next.offset,
+                nanos: next.nanos,
+            }),
             lag: self.end.lag + (self.messages.len() - count) as u64,
             ..self.end.clone()
         }

@@ -24,6 +24,8 @@ pub struct Member {
     pub owns: BTreeSet<u32>,
     /// The shards whose stores it has caught up with.
     pub follows: BTreeSet<u32>,
+    /// The shards whose directories it cannot write in. It ranks last for them.
+    pub broken: BTreeSet<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +46,10 @@ pub struct Assignment<'a> {
 
 pub fn assign<'a>(partition: u32, me: &'a Member, peers: &[&'a Member]) -> Assignment<'a> {
     let mut all = Vec::from_iter(peers.iter().copied().chain([me]));
-    all.sort_by_key(|node| Reverse(xxh3_64_with_seed(&node.id.to_le_bytes(), partition.into())));
+    all.sort_by_key(|node| {
+        let hash = xxh3_64_with_seed(&node.id.to_le_bytes(), partition.into());
+        (node.broken.contains(&partition), Reverse(hash))
+    });
     let owns = |node: &Member| node.owns.contains(&partition);
     let owner = all.iter().copied().find(|node| owns(node));
     let staying = Vec::from_iter(all.into_iter().filter(|node| !node.is_leaving));

@@ -166,6 +166,19 @@ impl Drop for Outbox {
     }
 }
 
+/// Waits out an outage of the log.
+pub async fn acknowledged(commit: &Commit, retry: &mut Retry) -> Result<()> {
+    while let Err(error) = commit.clone().await {
+        // The commit stays queued in the store, which goes on trying.
+        if error.kind() != pagewake::ErrorKind::OutcomeUnknown {
+            return Err(error.into());
+        }
+        tokio::time::sleep(retry.failed(error.into())?).await;
+    }
+    retry.succeeded();
+    Ok(())
+}
+
 async fn publish(
     context: Arc<Context>,
     reporter: Arc<Reporter>,
@@ -174,26 +187,23 @@ async fn publish(
 ) -> Result<()> {
     let mut retry = Retry::new(&context, &reporter);
     while let Some(committed) = queue.recv().await {
-        while let Err(error) = committed.commit.clone().await {
-            // The commit stays queued in the store, which goes on trying.
-            if error.kind() != pagewake::ErrorKind::OutcomeUnknown {
-                return Err(error.into());
-            }
-            tokio::time::sleep(retry.failed(error.into())?).await;
-        }
-        retry.succeeded();
+        acknowledged(&committed.commit, &mut retry).await?;
         let Committed { saved, applied, .. } = &committed;
         let (messages, rejects) = (applied.messages as u64, applied.rejects as u64);
         reporter.committed(&saved.checkpoint, messages, rejects);
         let mut outputs = &applied.outputs[..];
+        let mut has_failed = false;
         while !outputs.is_empty() {
             let first = saved.emitted + 1 - outputs.len() as u64;
             let numbered = Numbered {
                 shard_id: &saved.shard_id,
                 first,
-                outputs,
+                // Otherwise each attempt could store the later outputs once more.
+                outputs: if has_failed { &outputs[..1] } else { outputs },
             };
-            match context.broker.publish(numbered).await {
+            let published = context.broker.publish(numbered).await;
+            has_failed = published.is_err();
+            match published {
                 Ok(count) => {
                     retry.succeeded();
                     outputs = &outputs[count..];

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use pagewake::{Connection, Store};
+use pagewake::{Commit, Connection, Store};
 use pagewake_recoverylog::{Environment, Machine, runtime};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
 use super::apply::{Applied, Applier};
 use super::context::Context;
-use super::outbox::{Committed, Outbox};
+use super::outbox::{Committed, Outbox, acknowledged};
 use super::retry::Retry;
 use crate::broker::interface::{Batch, Start};
 use crate::checkpoint::{Checkpoint, Saved};
@@ -24,7 +24,6 @@ const IDLE_SAVE: Duration = Duration::from_secs(10);
 const IDLE_TRIM: Duration = Duration::from_millis(100);
 /// How long a shard that is moving may publish. Its next owner publishes the rest.
 const LAST_PUBLISHING: Duration = Duration::from_millis(500);
-const PUBLISHING_AFTER_ERROR: Duration = Duration::from_secs(10);
 
 pub enum Ending {
     /// The node has given it another duty.
@@ -42,11 +41,15 @@ enum Event {
 pub struct Session<'a> {
     context: &'a Context,
     partition: u32,
+    reporter: Arc<Reporter>,
     store: &'a Store,
     connection: Connection,
     applier: Applier<'a>,
     outbox: Outbox,
     saved: Saved,
+    last_commit: Commit,
+    /// The cause of a stop, which the next commit saves.
+    stopped: Option<String>,
     /// It is ahead of the saved one only by offsets that hold nothing for this shard.
     read_to: Checkpoint,
     last_look: Instant,
@@ -61,10 +64,11 @@ impl<'a> Session<'a> {
     ) -> Result<Self> {
         let (settings, partition) = (&context.settings, reporter.get().partition);
         let mut connection = store.connect()?;
-        let saved = Saved::load(&connection)?.unwrap_or_else(|| Saved {
+        let mut saved = Saved::load(&connection)?.unwrap_or_else(|| Saved {
             consumer: settings.name.clone(),
             shard_id: format!("{:016x}", Machine.random()),
             emitted: 0,
+            stopped: None,
             checkpoint: Checkpoint::default(),
         });
         if saved.consumer != settings.name {
@@ -73,6 +77,7 @@ impl<'a> Session<'a> {
                 "its log belongs to the consumer {other:?}"
             )));
         }
+        saved.stopped = None;
         let schema = connection.execute_batch(&settings.schema);
         schema.map_err(|error| Error::from(error).within("the schema"))?;
         let applier = Applier::new(context, &mut connection)?;
@@ -80,8 +85,9 @@ impl<'a> Session<'a> {
         saved.save(&transaction)?;
         applier.create_table(&transaction)?;
         let (mut outbox, outputs) = Outbox::open(context, reporter, &transaction, &saved)?;
+        let last_commit = transaction.start_commit()?;
         outbox.push(Committed {
-            commit: transaction.start_commit()?,
+            commit: last_commit.clone(),
             saved: saved.clone(),
             applied: Applied {
                 outputs,
@@ -91,6 +97,9 @@ impl<'a> Session<'a> {
         Ok(Self {
             context,
             partition,
+            reporter: reporter.clone(),
+            last_commit,
+            stopped: None,
             store,
             connection,
             applier,
@@ -103,14 +112,16 @@ impl<'a> Session<'a> {
     }
 
     pub fn run(mut self, duties: &mut watch::Receiver<Duty>) -> Result<Ending> {
-        let ending = self.consume(duties);
+        let ending = match self.consume(duties) {
+            Err(error) if error.kind() != ErrorKind::Unavailable => self.stop(error, duties),
+            ending => ending,
+        };
         let limit = match ending {
-            Ok(Ending::CaughtUp) => Duration::MAX,
             Ok(Ending::Relieved) => LAST_PUBLISHING,
             // Another node may own the shard by now. It publishes the rest.
             Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
-            // What came before a bad message is published, as far as the broker takes it.
-            Err(_) => PUBLISHING_AFTER_ERROR,
+            // What came before a bad message is published too, since no other node would do it.
+            Ok(Ending::CaughtUp) | Err(_) => Duration::MAX,
         };
         let is_relieved = matches!(ending, Ok(Ending::Relieved));
         let drained = runtime::handle().block_on(async {
@@ -123,6 +134,32 @@ impl<'a> Session<'a> {
         let saved = drained.and_then(|()| self.save_idle_progress());
         self.retry.succeeded();
         ending.and_then(|ending| saved.map(|()| ending))
+    }
+
+    /// A node that has been paused judges from an old offset, while another owns the shard. So an
+    /// error stops the shard only once the log has taken a commit that was made after it.
+    fn stop(&mut self, error: Error, duties: &mut watch::Receiver<Duty>) -> Result<Ending> {
+        self.stopped = Some(error.to_string());
+        let written = self.write(&Batch::empty(self.partition, self.read_to.clone()));
+        let is_confirmed = written.and_then(|()| {
+            runtime::handle().block_on(async {
+                tokio::select! {
+                    biased;
+                    taken = acknowledged(&self.last_commit, &mut self.retry) => taken.map(|()| true),
+                    _ = duties.wait_for(|duty| *duty != Duty::Own) => Ok(false),
+                }
+            })
+        });
+        match is_confirmed {
+            Ok(false) => Ok(Ending::Relieved),
+            Err(failure) if failure.kind() == ErrorKind::Unavailable => Err(failure),
+            // A damaged store can confirm nothing.
+            Ok(true) | Err(_) => {
+                let place = self.context.place(self.partition);
+                self.reporter.stop(Some(error.clone().within(place)));
+                Err(error)
+            }
+        }
     }
 
     fn consume(&mut self, duties: &mut watch::Receiver<Duty>) -> Result<Ending> {
@@ -215,6 +252,7 @@ impl<'a> Session<'a> {
     /// Commits the batch, or as much as comes before a message that stops the shard.
     fn write(&mut self, batch: &Batch) -> Result<()> {
         let (saved, outbox, read_to) = (&mut self.saved, &mut self.outbox, &mut self.read_to);
+        let (last_commit, stopped) = (&mut self.last_commit, self.stopped.clone());
         let commit = |transaction: pagewake::Transaction<'_>, applied: Applied| {
             // Writing over a checkpoint that this session does not know would repeat messages.
             if Saved::load(&transaction)?.as_ref() != Some(saved) {
@@ -225,11 +263,13 @@ impl<'a> Session<'a> {
             let next = Saved {
                 emitted: saved.emitted + applied.outputs.len() as u64,
                 checkpoint: batch.checkpoint_after(applied.messages, read_to),
+                stopped,
                 ..saved.clone()
             };
             outbox.write(&transaction, saved.emitted, &applied.outputs)?;
             next.save(&transaction)?;
             let commit = transaction.start_commit()?;
+            *last_commit = commit.clone();
             (*read_to, *saved) = (next.checkpoint.clone(), next.clone());
             outbox.push(Committed {
                 commit,

@@ -54,21 +54,25 @@ impl Worker {
                 Duty::StandBy => self.stand_by(),
                 Duty::Rest | Duty::End => self.rest(),
             });
-            let outcome = catch_unwind(work).unwrap_or_else(|panic| {
-                let message = panic_message::panic_message(&panic);
-                Err(Error::config(format!("its thread has panicked: {message}")))
-            });
+            let outcome = catch_unwind(work)
+                .unwrap_or_else(|panic| Err(Error::panicked("its thread", &panic)));
             if duty == Duty::End {
                 return;
             }
+            let is_broken = (outcome.is_err() || self.reporter.is_directory_broken())
+                && (self.context.settings.probe_directory(self.partition)).is_err();
+            self.reporter.set_directory_broken(is_broken);
             let pause = outcome.or_else(|error| self.retry.failed(error));
-            let pause = pause.unwrap_or_else(|error| {
-                let error = error.within(self.context.place(self.partition));
-                tracing::error!("{error}");
+            let mut pause = pause.unwrap_or_else(|error| {
                 self.retry.succeeded();
-                self.reporter.stop(Some(error));
+                self.reporter
+                    .end(Some(error.within(self.context.place(self.partition))));
                 Duration::MAX
             });
+            // Another node has the shard only until the directory is mended.
+            if is_broken && duty != Duty::Own {
+                pause = pause.min(STANDBY_CHECK);
+            }
             self.wait_for_other_duty(duty, pause);
         }
     }
@@ -110,14 +114,20 @@ impl Worker {
             self.retry.succeeded();
             session.run(&mut self.duties)
         });
-        let closed = store.close();
-        match ending? {
-            Ending::CaughtUp => {
-                closed?;
-                self.reporter.stop(None);
+        match (ending, store.close().map_err(Error::from)) {
+            // The store may have been fenced, and then what it holds is no ground for a stop.
+            (Err(error), Err(closing))
+                if error.kind() != ErrorKind::Unavailable
+                    && closing.kind() == ErrorKind::Unavailable =>
+            {
+                Err(closing.within(error))
+            }
+            (Err(error), _) | (_, Err(error)) => Err(error),
+            (Ok(Ending::CaughtUp), Ok(())) => {
+                self.reporter.end(None);
                 Ok(Duration::MAX)
             }
-            Ending::Relieved => Ok(closed.map(|()| Duration::ZERO)?),
+            (Ok(Ending::Relieved), Ok(())) => Ok(Duration::ZERO),
         }
     }
 

@@ -1,10 +1,16 @@
 //! Messages that are rejected, offsets that are lost, and settings that are wrong.
 
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::sync::mpsc;
+
+use pagewake::Store;
+use pagewake_consumer::internals::Saved;
 use pagewake_consumer::{BoxError, Consumer, ErrorKind, Message, Transaction};
 use pagewake_tests::network::{Nats, eventually};
 use serde_json::{Value, json};
 
-use crate::support::{Bus, SCHEMA, add_up, assert_says, order};
+use crate::support::{Bus, PATIENCE, SCHEMA, add_up, assert_says, order};
 
 /// It has changed the store and emitted by the time that it fails.
 fn fail_as_told(txn: &Transaction<'_>, message: &Message) -> Result<(), BoxError> {
@@ -278,4 +284,92 @@ fn wrong_settings_are_refused_with_their_cause() {
     ] {
         assert_says(consumer.start(add_up).unwrap().wait().unwrap_err(), cause);
     }
+}
+
+#[test]
+fn an_error_on_a_node_that_has_been_fenced_does_not_stop_the_shard() {
+    let bus = Bus::nats(1);
+    let ((entered, inside), (resume, paused)) = (mpsc::channel(), mpsc::channel::<()>());
+    let paused = std::sync::Mutex::new(paused);
+    bus.send(0..5);
+    let node = bus.consumer("a").start(move |txn, message| {
+        if message.offset() == 6 {
+            let _ = entered.send(());
+            let _ = paused.lock().unwrap().recv();
+            // Only a copy that has missed the other owner's commit fails.
+            txn.execute_batch("SELECT * FROM mended")?;
+        }
+        add_up(txn, message)
+    });
+    let node = node.unwrap();
+    bus.await_exact(0..5);
+    bus.send(5..6);
+    inside.recv_timeout(PATIENCE).unwrap();
+    let other = Store::builder(bus.directory.path().join("other")).log(bus.nats.url("totals-0"));
+    let other = other.takeover(true).open().unwrap();
+    other
+        .connect()
+        .unwrap()
+        .execute_batch("CREATE TABLE mended (a)")
+        .unwrap();
+    other.close().unwrap();
+    drop(resume);
+    bus.send(6..12);
+    bus.await_exact(0..12);
+    assert!(!node.status()[0].is_stopped);
+}
+
+#[test]
+fn a_stopped_shard_says_why_at_once_and_goes_on_publishing() {
+    let bus = Bus::nats(1);
+    bus.client.api("STREAM.DELETE.results", Value::Null);
+    bus.send(0..30);
+    bus.send_raw([(0, b"error".to_vec())]);
+    let node = bus.consumer("a").start(fail_as_told).unwrap();
+    eventually("the stop", || node.status()[0].is_stopped.then_some(()));
+    let reader = Store::builder(bus.directory.path().join("reader")).log(bus.nats.url("totals-0"));
+    let reader = reader.open_read_only().unwrap();
+    let connection = reader.connect().unwrap();
+    assert_says(
+        Saved::load(&connection).unwrap().unwrap().stopped.unwrap(),
+        "offset 31: as told",
+    );
+    assert_eq!(Saved::count_waiting_outputs(&connection).unwrap(), 3);
+    bus.client.create_stream("results", json!({}));
+    assert_says(node.wait().unwrap_err(), "offset 31: as told");
+    bus.assert_exact(0..30);
+}
+
+#[test]
+fn subjects_and_headers_that_are_not_utf8_are_read() {
+    let bus = Bus::nats(1);
+    let send = |subject: &[u8], header: &[u8]| {
+        let mut socket = TcpStream::connect(("127.0.0.1", bus.nats.ports[0])).unwrap();
+        let block = [b"NATS/1.0\r\n", header, b"\r\n\r\n"].concat();
+        let sizes = format!(" z {0} {0}\r\n", block.len());
+        let start = b"CONNECT {\"verbose\":false,\"headers\":true}\r\nSUB z 1\r\nHPUB ";
+        socket
+            .write_all(&[start, subject, sizes.as_bytes(), &block, b"\r\n"].concat())
+            .unwrap();
+        let mut lines = BufReader::new(socket).lines();
+        assert!(lines.any(|line| line.unwrap().contains("\"seq\"")));
+    };
+    bus.send(0..200);
+    send(b"orders.0", b"Customer: M\xfcller");
+    bus.send(0..200);
+    send(b"orders.\xfc", b"A: b");
+    let (sender, received) = mpsc::channel();
+    let consumer = Consumer::new("whole", bus.source()).directory(bus.directory.path());
+    let _node = consumer
+        .start(move |_, message| Ok(sender.send(message.clone())?))
+        .unwrap();
+    let take = |_| received.recv_timeout(PATIENCE).unwrap();
+    let mut messages = Vec::from_iter((0..402).map(take));
+    // The reader is waiting when this one comes.
+    send(b"orders.0", b"\xfc: b");
+    messages.push(take(0));
+    assert!(messages.iter().map(Message::offset).eq(1..=403));
+    assert_eq!(messages[200].header("Customer"), Some(&b"M\xfcller"[..]));
+    assert_eq!(messages[401].key(), Some("orders.\u{fffd}".as_bytes()));
+    assert_eq!(messages[402].header("\u{fffd}"), Some(&b"b"[..]));
 }

@@ -4,7 +4,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, fs, io, thread};
 
-use pagewake_tests::network::{Nats, signal};
+use pagewake_tests::network::{Nats, eventually, signal};
 use serde_json::json;
 
 use crate::support::{Bus, add_up, consumer};
@@ -33,6 +33,10 @@ struct Process(Child);
 
 impl Process {
     fn start(bus: &Bus, name: usize) -> Self {
+        Self::start_with(bus, name, Stdio::inherit())
+    }
+
+    fn start_with(bus: &Bus, name: usize, stderr: Stdio) -> Self {
         let directory = bus.directory.path().join(name.to_string());
         let settings = json!([
             bus.source(),
@@ -45,6 +49,7 @@ impl Process {
         command
             .env(NODE, settings.to_string())
             .stdin(Stdio::piped())
+            .stderr(stderr)
             .stdout(Stdio::null());
         Self(command.spawn().unwrap())
     }
@@ -131,4 +136,26 @@ fn kafka_totals_and_results_are_exact() {
 #[ignore = "it takes minutes: run `make consumer-faults`"]
 fn a_million_messages_through_fifty_kills() {
     stays_exact(&cluster(16), 1_000_000, 50);
+}
+
+#[test]
+fn run_prints_why_a_shard_stops_and_ends_at_a_second_signal() {
+    let mut bus = Bus::nats(2);
+    bus.send(0..20);
+    bus.send_raw([(1, b"not JSON".to_vec())]);
+    let path = bus.directory.path().join("stderr");
+    let mut node = Process::start_with(&bus, 0, fs::File::create(&path).unwrap().into());
+    eventually("the error", || {
+        let printed = fs::read_to_string(&path).unwrap();
+        printed
+            .contains("shard 1 of totals: the message at offset 21")
+            .then_some(())
+    });
+    bus.await_exact(0..20);
+    // Closing a store now waits for its log.
+    bus.nats.kill_all();
+    signal(&node.0, "TERM");
+    signal(&node.0, "INT");
+    let status = eventually("its end", || node.0.try_wait().unwrap());
+    assert!(matches!(status.code(), Some(130 | 143)), "{status}");
 }

@@ -190,6 +190,7 @@ fn lost_messages_and_a_changed_source_fail_the_pipe() {
     bus.send(0..10);
     once(&bus, &store, "", UPSERT).unwrap();
     let changed = once(&bus, &store, "subject: orders.0", UPSERT).unwrap_err();
+    assert_says(&changed, "pagewake reset");
     assert_says(changed, "cannot be used for stream orders (orders.0)");
     bus.send(500..505);
     bus.client.api("STREAM.PURGE.orders", Value::Null);
@@ -206,6 +207,7 @@ fn lost_messages_and_a_changed_source_fail_the_pipe() {
         ("", "sink: { load: truncate }", "appended"),
         ("", "sink: { system: bus }", "can only be read"),
         ("subject: 'a b'", "", "not a filter"),
+        ("accept_stream: soon", "", "time of creation"),
         ("table: t", "", "table"),
     ] {
         let error = job(&bus, source, rest).err().unwrap();
@@ -253,4 +255,19 @@ pipes:
         assert_eq!(database.run(sql).trim(), "30");
         assert_eq!(database.run("SELECT r.offset FROM refused r").trim(), "21");
     }
+}
+
+#[test]
+fn a_pipe_that_fails_on_its_first_message_notices_a_later_loss() {
+    let bus = Bus::nats(1);
+    let store = store(&bus);
+    bus.send_raw([(0, b"not JSON".to_vec())]);
+    bus.send(0..5);
+    assert_says(once(&bus, &store, "", UPSERT).unwrap_err(), "offset 1");
+    bus.client.api("STREAM.PURGE.orders", Value::Null);
+    bus.send(5..10);
+    assert_says(
+        once(&bus, &store, "", UPSERT).unwrap_err(),
+        "now begins at 7",
+    );
 }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Barrier, mpsc};
 
 use pagewake_consumer::{Consumer, ErrorKind};
+use pagewake_tests::network::eventually;
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer};
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
@@ -56,12 +57,19 @@ fn a_message_has_its_key_time_and_headers_and_may_be_a_tombstone() {
         key: "colour",
         value: Some("green"),
     };
+    // SAFETY: rdkafka only copies the bytes, and has no other way to send such a name.
+    #[allow(unsafe_code, invalid_from_utf8_unchecked)]
+    let key = unsafe { str::from_utf8_unchecked(b"\xfc") };
+    let odd = Header {
+        key,
+        value: Some("x"),
+    };
     let record = BaseRecord::<str, str>::to("orders")
         .partition(1)
         .key("k")
         .timestamp(1500);
     producer
-        .send(record.headers(OwnedHeaders::new().insert(header)))
+        .send(record.headers(OwnedHeaders::new().insert(odd).insert(header)))
         .unwrap();
     producer.flush(PATIENCE).unwrap();
     let (sender, received) = mpsc::channel();
@@ -115,4 +123,45 @@ fn lost_offsets_and_another_topic_of_the_same_name_are_errors() {
         absent.start(add_up).unwrap_err(),
         "there is no topic absent",
     );
+}
+
+#[test]
+fn an_output_that_cannot_be_delivered_does_not_multiply_the_later_ones() {
+    let bus = Bus::kafka(1);
+    let (_, cluster) = bus.kafka.as_ref().unwrap();
+    cluster.create_topic("stuck", 1, 1).unwrap();
+    cluster.partition_leader("stuck", 0, None).unwrap();
+    bus.send(0..1);
+    let source = format!("{}?message.timeout.ms=1000", bus.source());
+    let consumer = crate::support::consumer(&source, &bus.nats.url("totals"), 1);
+    let node = consumer
+        .directory(bus.directory.path())
+        .start(|txn, message| {
+            txn.emit("stuck", "first")?;
+            add_up(txn, message)
+        });
+    let node = node.unwrap();
+    eventually("a failure", || {
+        node.status()[0]
+            .error
+            .clone()
+            .filter(|error| error.to_string().contains("publish to stuck"))
+    });
+    // Time for more attempts.
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    assert!(bus.results().len() <= 1);
+}
+
+#[test]
+fn a_failed_login_is_reported_with_its_cause() {
+    let bus = Bus::kafka(1);
+    let source =
+        bus.source().replace("://", "://me:hunter2@") + "?security.protocol=SASL_PLAINTEXT";
+    let consumer = Consumer::new("totals", source).log(bus.nats.url("totals"));
+    let error = consumer
+        .directory(bus.directory.path())
+        .start(add_up)
+        .unwrap_err();
+    assert_says(&error, "SASL");
+    assert!(!error.to_string().contains("hunter2"));
 }

@@ -6,4 +6,5 @@ mod faults;
 mod jobs;
 mod kafka;
 mod pool;
+mod recognition;
 mod support;

@@ -62,3 +62,29 @@ fn jetstream_shards_move_to_their_standbys() {
 fn kafka_shards_move_to_their_standbys() {
     moves_few_shards_and_loses_nothing(&Bus::kafka(8));
 }
+
+#[test]
+fn a_node_leaves_the_shards_whose_directories_are_broken_until_they_are_mended() {
+    let bus = Bus::nats(8);
+    let path = |name: &str| bus.directory.path().join(name);
+    for (name, id) in [("a", "1"), ("b", "2")] {
+        std::fs::create_dir(path(name)).unwrap();
+        std::fs::write(path(name).join("node"), id).unwrap();
+    }
+    std::fs::write(path("b/2"), "").unwrap();
+    std::os::unix::fs::symlink(path("gone/x"), path("b/3")).unwrap();
+    let start = |name| {
+        bus.consumer(name)
+            .lease(Duration::from_secs(600))
+            .start(add_up)
+            .unwrap()
+    };
+    let (b, a) = (start("b"), start("a"));
+    bus.send(0..100);
+    await_roles([Some(&a), Some(&b), None], "aaaaabba", "bbbaab");
+    bus.await_exact(0..100);
+    for name in ["b/2", "b/3"] {
+        std::fs::remove_file(path(name)).unwrap();
+    }
+    await_roles([Some(&a), Some(&b), None], "aabbabba", "bbaabaab");
+}

@@ -137,9 +137,17 @@ impl Writer<'_> {
             ("partition", messages.partition.to_string()),
         ];
         metrics::gauge!("pagewake_stream_lag_messages", &labels).set(messages.end.lag as f64);
+        let offsets = &mut self.cursor.state.offsets;
+        let offset = offsets.entry(messages.partition).or_default();
+        let is_first = offset.next.is_none();
+        if is_first || messages.messages.is_empty() {
+            *offset = messages.checkpoint_after(0, offset);
+        }
+        // Otherwise a pipe that fails on its first message would not notice that message's loss.
+        if is_first && offset.next.is_some() {
+            self.save_offsets()?;
+        }
         if messages.messages.is_empty() {
-            let offsets = &mut self.cursor.state.offsets;
-            offsets.insert(messages.partition, messages.end.clone());
             return Ok(());
         }
         self.write(messages, 0..messages.messages.len())

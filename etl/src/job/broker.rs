@@ -21,6 +21,7 @@ pub(super) const KEYS: &[&str] = &[
     "format",
     "rejects",
     "if_messages_lost",
+    "accept_stream",
 ];
 const NO_DATABASE: &str = "a message broker can only be read, by a source of \"type: stream\"";
 
@@ -81,8 +82,10 @@ pub(super) fn source(fields: &Fields<'_>, system: &str, brokers: &Brokers) -> Re
     let url = format!("{}/{name}{options}", servers.trim_end_matches('/'));
     let filter = fields.name("subject")?.map(|subject| (1, subject));
     let if_lost = fields.choice("if_messages_lost", &["fail", "accept"])?;
+    let accepted = fields.name("accept_stream")?;
+    let stream = Stream::parse(&url, filter).and_then(|stream| stream.accept(accepted));
     Ok(Source::Messages(Box::new(MessagesSpec {
-        stream: Stream::parse(&url, filter).map_err(|error| fields.error(error))?,
+        stream: stream.map_err(|error| fields.error(error))?,
         is_binary: fields.choice("format", &["text", "bytes"])? == Some("bytes"),
         rejects: fields.name("rejects")?,
         skip_lost: if_lost == Some("accept"),

@@ -1,12 +1,13 @@
 //! JetStream as a [`Broker`].
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::{HeaderMap, Request};
 use bytes::Bytes;
-use futures::StreamExt;
 use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt};
 use pagewake_recoverylog::{Location, NatsConnection, runtime};
 use serde::Deserialize;
 use tokio::sync::{Semaphore, mpsc, watch};
@@ -29,10 +30,15 @@ pub struct JetStream {
     partitions: Partitions,
     fetches: Semaphore,
     max_value_bytes: usize,
+    accepted: Option<u64>,
 }
 
 impl JetStream {
-    pub async fn open(location: Location, partitions: Partitions) -> Result<Arc<Self>> {
+    pub async fn open(
+        location: Location,
+        partitions: Partitions,
+        accepted: Option<u64>,
+    ) -> Result<Arc<Self>> {
         let Location::Nats(url) = location else {
             unreachable!("the URL's scheme is nats");
         };
@@ -65,6 +71,7 @@ impl JetStream {
             max_value_bytes: stream.connection.max_message_bytes().await? - HEADER_BYTES,
             stream,
             partitions,
+            accepted,
             fetches: Semaphore::new(MAX_FETCHES),
         }))
     }
@@ -102,9 +109,13 @@ impl Broker for JetStream {
                 let source = self.partitions.describe(&stream.name, partition);
                 start.from.belong_to(source)?;
                 let filter = self.partitions.filter(partition);
-                let reader = Reader::open(stream, filter, start, batches.clone());
+                let reader = Reader::open(stream, filter, self.accepted, start, batches.clone());
                 reader.await?.run(&self.fetches).await
             };
+            let read = AssertUnwindSafe(read).catch_unwind();
+            let read = read.map(|outcome| {
+                outcome.unwrap_or_else(|panic| Err(Error::panicked("its reader", &panic)))
+            });
             tokio::select! {
                 biased;
                 () = batches.closed() => {}

@@ -102,6 +102,8 @@ impl Delivery {
                 Err(error) if messages.is_empty() => return Err(error),
                 // The server says nothing if the messages fill `max_bytes` exactly.
                 Err(_) if self.deadline <= Instant::now() => break,
+                // The next message may be what has broken the link.
+                Err(_) if !self.link.is_up() => break,
                 Err(error) => return Err(error),
                 Ok(None) => break,
             }
@@ -195,11 +197,14 @@ impl Delivery {
 
 impl Drop for Delivery {
     fn drop(&mut self) {
-        let (link, subject) = (self.link.clone(), self.api_subject("CONSUMER.DELETE"));
+        let (stream, subject) = (self.stream.clone(), self.api_subject("CONSUMER.DELETE"));
         runtime::handle().spawn(async move {
-            let _ = link
-                .request(&subject, Default::default(), REQUEST_TIMEOUT)
-                .await;
+            // Its own link may be the reason why it is dropped.
+            if let Ok(link) = stream.connection.link().await {
+                let _ = link
+                    .request(&subject, Default::default(), REQUEST_TIMEOUT)
+                    .await;
+            }
         });
     }
 }

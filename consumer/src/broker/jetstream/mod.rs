@@ -6,5 +6,6 @@
 pub mod broker;
 mod delivery;
 mod reader;
-mod stream;
+mod recognition;
+pub mod stream;
 pub mod subjects;

@@ -5,6 +5,7 @@
 //! the same, so an idle reader keeps moving its offset past those. Otherwise the stream's limits
 //! would in time overtake it.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,16 +14,20 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{Instant, sleep};
 
 use super::delivery::Delivery;
+use super::recognition::recognize;
 use super::stream::{Answer, Info, Stream};
-use crate::broker::interface::{Batch, Start};
+use crate::broker::interface::{BATCH_BYTES, Batch, Start};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::message::Message;
 
 /// A cluster that is starting can miss a stream, or its end, for this long.
 const RECOVERY: Duration = Duration::from_secs(10);
 /// The least and the most time between looks at a stream that moves while the partition is idle.
 const LOOK_INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(8)];
+/// After a lost link, messages are asked for singly until this many in a row were plain.
+const PLAIN_RUN: usize = 64;
+const RELINK_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Reader {
     stream: Arc<Stream>,
@@ -30,6 +35,7 @@ pub struct Reader {
     partition: u32,
     filter: Option<String>,
     skip_lost: bool,
+    accepted: Option<u64>,
     checkpoint: Checkpoint,
     /// The stream's last sequence when reading began.
     end: u64,
@@ -40,6 +46,7 @@ impl Reader {
     pub async fn open(
         stream: Arc<Stream>,
         filter: Option<String>,
+        accepted: Option<u64>,
         start: Start,
         batches: mpsc::Sender<Result<Batch>>,
     ) -> Result<Self> {
@@ -49,45 +56,109 @@ impl Reader {
             partition: start.partition,
             filter,
             skip_lost: start.skip_lost,
+            accepted,
             checkpoint: start.from,
             end: 0,
             batches,
         };
-        let info = reader.find_stream().await?;
-        reader.recognize(&info).await?;
-        reader.check_start(&info, reader.checkpoint.next)?;
-        reader.end = info.state.last_seq;
+        reader.check_stream().await?;
         Ok(reader)
+    }
+
+    async fn check_stream(&mut self) -> Result<()> {
+        let info = self.find_stream().await?;
+        recognize(
+            &self.stream,
+            &self.link,
+            &info,
+            self.accepted,
+            &mut self.checkpoint,
+        )
+        .await?;
+        self.end = info.state.last_seq;
+        self.check_start(&info, self.checkpoint.next)
     }
 
     /// `fetches` limits how many readers have a batch on its way.
     pub async fn run(mut self, fetches: &Semaphore) -> Result<()> {
+        let Err(mut error) = self.follow(fetches).await;
+        loop {
+            if error.kind() != ErrorKind::Unavailable {
+                return Err(error);
+            }
+            sleep(RELINK_PAUSE).await;
+            if self.link.is_up() {
+                return Err(error);
+            }
+            self.link = self.stream.connection.link().await?;
+            // Another partition's message may break this link too. A new reader would then break
+            // the next one, and the two could keep each other from getting on.
+            Err(error) = self.resume(fetches).await;
+        }
+    }
+
+    async fn resume(&mut self, fetches: &Semaphore) -> Result<Infallible> {
+        self.check_stream().await?;
+        self.read_singly().await?;
+        self.follow(fetches).await
+    }
+
+    /// The client drops its link when it is delivered a subject or headers that it cannot parse,
+    /// such as ones that are not UTF-8. Asked for singly, such a message comes inside JSON.
+    async fn read_singly(&mut self) -> Result<()> {
+        let filter = self.filter.clone().unwrap_or_else(|| ">".into());
+        let (mut plain, mut is_at_end) = (0, false);
+        while plain < PLAIN_RUN && !is_at_end {
+            let (mut messages, mut bytes) = (Vec::new(), 0);
+            let mut next = self.checkpoint.next.unwrap_or(1);
+            while messages.len() < PLAIN_RUN && bytes < BATCH_BYTES {
+                let Some(mut message) = self.stream.find(&self.link, next, &filter).await? else {
+                    is_at_end = true;
+                    break;
+                };
+                message.partition = self.partition;
+                plain = if is_plain(&message) { plain + 1 } else { 0 };
+                (next, bytes) = (message.offset + 1, bytes + message.bytes());
+                messages.push(message);
+            }
+            let lag = self.checkpoint.lag.saturating_sub(messages.len() as u64);
+            self.hand_on(messages, lag).await?;
+        }
+        Ok(())
+    }
+
+    async fn follow(&mut self, fetches: &Semaphore) -> Result<Infallible> {
         let (filter, next) = (self.filter.as_deref(), self.checkpoint.next);
         let delivery = Delivery::start(&self.stream, &self.link, self.partition, filter, next);
         let mut delivery = delivery.await?;
         self.checkpoint.lag = delivery.pending;
         self.send(Vec::new()).await;
         loop {
-            let mut messages = match delivery.pending {
+            let messages = match delivery.pending {
                 0 => Vec::from_iter(self.wait_for_one(&mut delivery).await?),
                 _ => {
                     let _turn = fetches.acquire().await;
                     delivery.fetch().await?
                 }
             };
-            // The server may put the consumer on a replica that is behind. That one starts at its
-            // own end, and then delivers all that it catches up with.
-            messages.retain(|message| self.checkpoint.precedes(message));
-            if let Some(skipped) = self.first_skipped(&messages) {
-                let info = self.same_stream().await?;
-                self.check_start(&info, Some(skipped))?;
-            }
-            if let Some(last) = messages.last() {
-                self.checkpoint.pass(last);
-                self.checkpoint.lag = delivery.pending;
-                self.send(messages).await;
-            }
+            self.hand_on(messages, delivery.pending).await?;
         }
+    }
+
+    async fn hand_on(&mut self, mut messages: Vec<Message>, lag: u64) -> Result<()> {
+        // The server may put the consumer on a replica that is behind. That one starts at its own
+        // end, and then delivers all that it catches up with.
+        messages.retain(|message| self.checkpoint.precedes(message));
+        if let Some(skipped) = self.first_skipped(&messages) {
+            let info = self.same_stream().await?;
+            self.check_start(&info, Some(skipped))?;
+        }
+        if let Some(last) = messages.last() {
+            self.checkpoint.pass(last);
+            self.checkpoint.lag = lag;
+            self.send(messages).await;
+        }
+        Ok(())
     }
 
     async fn send(&self, messages: Vec<Message>) {
@@ -161,6 +232,7 @@ impl Reader {
                 return Err(self.stream.unavailable("its leader is changing"));
             }
             self.check_start(&after, next)?;
+            self.checkpoint.seen = before.state.last().or(self.checkpoint.seen);
         } else if !self.is_caught_up() || next > Some(before.state.last_seq + 1) {
             return Err(self.stream.unavailable("its end has moved back"));
         }
@@ -185,49 +257,30 @@ impl Reader {
         }
     }
 
-    /// The stream, if it reaches the saved offset.
+    /// Gives a cluster time to find the stream, and its end as far as the saved offset.
     async fn find_stream(&self) -> Result<Arc<Info>> {
         let deadline = Instant::now() + RECOVERY;
         let next = self.checkpoint.next.unwrap_or(1);
         loop {
-            let error = match self.stream.info().await? {
-                Some(info) if next <= info.state.last_seq + 1 => return Ok(info),
-                Some(info) => self.checkpoint.replaced(format_args!(
-                    "the next offset to read is {next}, but it ends at {}",
-                    info.state.last_seq
-                )),
-                None => Error::lost(format!("{} has been deleted", self.checkpoint.source)),
-            };
-            if self.link.server().cluster.is_none() || Instant::now() > deadline {
-                return Err(error);
+            let info = self.stream.info().await?;
+            if info
+                .as_ref()
+                .is_some_and(|info| next <= info.state.last_seq + 1)
+                || self.link.server().cluster.is_none()
+                || Instant::now() > deadline
+            {
+                let source = &self.checkpoint.source;
+                return info.ok_or_else(|| Error::lost(format!("{source} has been deleted")));
             }
             sleep(LOOK_INTERVALS[0]).await;
         }
     }
+}
 
-    /// The last message that was read is the best evidence, since a stream that is restored from a
-    /// backup has a new time of creation.
-    async fn recognize(&mut self, info: &Info) -> Result<()> {
-        let checkpoint = &mut self.checkpoint;
-        let mut is_known = checkpoint.created.is_empty() || checkpoint.created == info.created;
-        if let Some(last) = checkpoint.last
-            && let Some(found) = self.stream.find(&self.link, last.offset, ">").await?
-            && found.sequence == last.offset
-        {
-            if found.nanos != last.nanos {
-                let evidence = format!("it has another message at offset {}", last.offset);
-                return Err(checkpoint.replaced(evidence));
-            }
-            is_known = true;
-        }
-        if !is_known {
-            let evidence = format!(
-                "it was made at {}, not {}",
-                info.created, checkpoint.created
-            );
-            return Err(checkpoint.replaced(evidence));
-        }
-        checkpoint.created.clone_from(&info.created);
-        Ok(())
-    }
+/// Whether its subject and its headers were UTF-8.
+fn is_plain(message: &Message) -> bool {
+    let headers = message.headers.iter();
+    let parts = headers.flat_map(|(name, value)| [name.as_bytes(), &value[..]]);
+    let mut texts = parts.chain(message.key()).map(String::from_utf8_lossy);
+    texts.all(|text| !text.contains(char::REPLACEMENT_CHARACTER))
 }

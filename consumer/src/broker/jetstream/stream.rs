@@ -4,6 +4,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_nats::Request;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
 use chrono::DateTime;
 use pagewake_recoverylog::{NatsConnection, NatsLink};
 use serde::Deserialize;
@@ -12,7 +14,9 @@ use serde_json::{Value, json};
 use tokio::sync::{Mutex, watch};
 use tokio::time::Instant;
 
+use crate::checkpoint::Stamp;
 use crate::error::{Error, Result};
+use crate::message::Message;
 
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -43,6 +47,37 @@ pub struct Config {
 pub struct State {
     pub first_seq: u64,
     pub last_seq: u64,
+    messages: u64,
+    first_ts: String,
+    last_ts: String,
+}
+
+impl State {
+    /// The oldest message. A stream that has been emptied still knows its last.
+    pub fn first(&self) -> Option<Stamp> {
+        if self.messages == 0 {
+            return self.last();
+        }
+        nanos_of(&self.first_ts).map(|nanos| Stamp {
+            offset: self.first_seq,
+            nanos,
+        })
+    }
+
+    pub fn last(&self) -> Option<Stamp> {
+        nanos_of(&self.last_ts).map(|nanos| Stamp {
+            offset: self.last_seq,
+            nanos,
+        })
+    }
+}
+
+/// `None` also for the zero time, which the server gives when it knows none.
+pub fn nanos_of(time: &str) -> Option<u64> {
+    let nanos = DateTime::parse_from_rfc3339(time)
+        .ok()?
+        .timestamp_nanos_opt()?;
+    (nanos > 0).then_some(nanos as u64)
 }
 
 #[derive(Default, Deserialize, PartialEq)]
@@ -58,10 +93,35 @@ pub struct ApiError {
     pub description: String,
 }
 
-/// Where a message is, and its time.
-pub struct Found {
-    pub sequence: u64,
-    pub nanos: u64,
+/// A message as `STREAM.MSG.GET` gives it. The server replaces what is not UTF-8 in its subject.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Stored {
+    subject: String,
+    seq: u64,
+    time: String,
+    hdrs: String,
+    data: String,
+}
+
+impl Stored {
+    fn decode(self) -> Option<Message> {
+        let block = BASE64_STANDARD.decode(self.hdrs).ok()?;
+        let lines = block.split(|byte| *byte == b'\n').skip(1);
+        let headers = lines.filter_map(|line| {
+            let colon = line.iter().position(|byte| *byte == b':')?;
+            let value = Bytes::copy_from_slice(line[colon + 1..].trim_ascii());
+            Some((String::from_utf8_lossy(&line[..colon]).into_owned(), value))
+        });
+        Some(Message {
+            partition: 0,
+            offset: self.seq,
+            nanos: nanos_of(&self.time)?,
+            key: Some(self.subject.into()),
+            value: Some(BASE64_STANDARD.decode(self.data).ok()?.into()),
+            headers: headers.collect(),
+        })
+    }
 }
 
 /// `None` if there is no such stream.
@@ -112,31 +172,23 @@ impl Stream {
         Ok(self.latest.borrow().clone())
     }
 
-    /// Asks the leader for the first message from `sequence` on that matches `filter`.
+    /// Asks the leader for the first message from `sequence` on that matches `filter`. Its
+    /// partition is left at 0.
     pub async fn find(
         &self,
         link: &NatsLink,
         sequence: u64,
         filter: &str,
-    ) -> Result<Option<Found>> {
+    ) -> Result<Option<Message>> {
         #[derive(Deserialize)]
         struct Got {
             message: Stored,
         }
-        #[derive(Deserialize)]
-        struct Stored {
-            seq: u64,
-            time: String,
-        }
         let wanted = json!({ "seq": sequence, "next_by_subj": filter });
         match self.call(link, "STREAM.MSG.GET", wanted).await? {
             Ok(Got { message }) => {
-                let time = DateTime::parse_from_rfc3339(&message.time).ok();
-                let nanos = time.and_then(|time| time.timestamp_nanos_opt());
-                Ok(Some(Found {
-                    sequence: message.seq,
-                    nanos: nanos.ok_or_else(|| self.unavailable("unreadable time"))? as u64,
-                }))
+                let message = message.decode().map(Some);
+                message.ok_or_else(|| self.unavailable("a message cannot be decoded"))
             }
             Err(error) if error.err_code == NO_MESSAGE => Ok(None),
             Err(error) => Err(self.unavailable(error.description)),

@@ -1,17 +1,18 @@
 //! Kafka as a [`Broker`].
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
 use futures::future::{BoxFuture, join_all};
-use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::KafkaError;
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::FutureRecord;
 use tokio::sync::mpsc;
 
+use super::client::Client;
 use super::producer::Producer;
 use super::url::{KafkaUrl, is_topic};
 use super::{channel, reader};
@@ -35,7 +36,7 @@ pub struct Kafka {
 
 impl Kafka {
     pub fn open(url: KafkaUrl) -> Result<Arc<Self>> {
-        let client: BaseConsumer = url.consumer()?;
+        let client = url.consumer()?;
         let count = reader::count_partitions(&url, &client, &url.topic)?;
         let missing = || url.refused(format_args!("there is no topic {}", url.topic));
         let partitions = Arc::new(AtomicU32::new(count.ok_or_else(missing)?));
@@ -96,7 +97,10 @@ impl Broker for Kafka {
     fn read(self: Arc<Self>, start: Start, batches: mpsc::Sender<Result<Batch>>) {
         let (url, sender) = (self.url.clone(), batches.clone());
         let spawned = new_thread().spawn(move || {
-            if let Err(error) = reader::read(&url, start, &sender) {
+            let read = catch_unwind(AssertUnwindSafe(|| reader::read(&url, start, &sender)));
+            if let Err(error) =
+                read.unwrap_or_else(|panic| Err(Error::panicked("its reader", &panic)))
+            {
                 let _ = sender.blocking_send(Err(error));
             }
         });
@@ -133,11 +137,7 @@ fn new_thread() -> thread::Builder {
 }
 
 /// Partitions can be added to a topic at any time.
-fn keep_counting(
-    url: &KafkaUrl,
-    client: &BaseConsumer,
-    partitions: &Weak<AtomicU32>,
-) -> Option<()> {
+fn keep_counting(url: &KafkaUrl, client: &Client, partitions: &Weak<AtomicU32>) -> Option<()> {
     loop {
         thread::sleep(RECOUNT_INTERVAL);
         let partitions = partitions.upgrade()?;

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use pagewake_recoverylog::runtime;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::client::DefaultClientContext;
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::FutureRecord;
 use rdkafka::{Message, Offset, TopicPartitionList};
@@ -23,7 +23,7 @@ const RETENTION_MILLIS: &str = "600000";
 
 pub fn open(url: &KafkaUrl, consumer: &str) -> Result<Channel> {
     let topic = format!("pagewake.{consumer}.nodes");
-    let client: BaseConsumer = url.consumer()?;
+    let client = url.consumer()?;
     if count_partitions(url, &client, &topic)?.is_none() {
         create(url, &topic)?;
     }

@@ -5,6 +5,7 @@
 
 pub mod broker;
 mod channel;
+mod client;
 mod producer;
 mod reader;
 pub mod url;

@@ -1,14 +1,16 @@
 //! Reads one partition, on a thread and a client of its own.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{BorrowedMessage, Headers, Message as _};
 use rdkafka::{Offset, TopicPartitionList};
 use tokio::sync::mpsc;
 
+use super::client::{Client, explain};
 use super::url::{KafkaUrl, REQUEST_TIMEOUT};
 use crate::broker::interface::{BATCH_BYTES, BATCH_MESSAGES, Batch, Start};
 use crate::checkpoint::{Checkpoint, Mark};
@@ -24,7 +26,7 @@ const RECOVERY: Duration = Duration::from_secs(10);
 
 struct Reader<'a> {
     url: &'a KafkaUrl,
-    client: BaseConsumer,
+    client: Client,
     partition: u32,
     checkpoint: Checkpoint,
     /// Reading begins with this message again, to see that it is the same.
@@ -72,9 +74,9 @@ pub fn read(url: &KafkaUrl, start: Start, batches: &mpsc::Sender<Result<Batch>>)
 }
 
 /// How many partitions the topic has, or `None` if there is no such topic.
-pub fn count_partitions(url: &KafkaUrl, client: &BaseConsumer, topic: &str) -> Result<Option<u32>> {
+pub fn count_partitions(url: &KafkaUrl, client: &Client, topic: &str) -> Result<Option<u32>> {
     let metadata = client.fetch_metadata(Some(topic), REQUEST_TIMEOUT);
-    let metadata = metadata.map_err(|cause| url.unavailable(cause))?;
+    let metadata = metadata.map_err(|cause| url.unavailable(explain(client, cause)))?;
     let Some(found) = metadata.topics().first() else {
         return Ok(None);
     };
@@ -123,7 +125,8 @@ impl Reader<'_> {
     fn watermarks(&self) -> Result<(u64, u64)> {
         let (topic, partition) = (&self.url.topic, self.partition as i32);
         let found = (self.client).fetch_watermarks(topic, partition, REQUEST_TIMEOUT);
-        let (low, high) = found.map_err(|cause| self.url.unavailable(cause))?;
+        let (low, high) =
+            found.map_err(|cause| self.url.unavailable(explain(&self.client, cause)))?;
         Ok((low as u64, high as u64))
     }
 
@@ -148,7 +151,7 @@ impl Reader<'_> {
                     RDKafkaErrorCode::BrokerTransportFailure | RDKafkaErrorCode::Resolve,
                 ))) => continue,
                 // After an offset that is out of range, the next reader finds out why.
-                Some(Err(cause)) => return Err(self.url.unavailable(cause)),
+                Some(Err(cause)) => return Err(self.url.unavailable(explain(&self.client, cause))),
             };
             // Compaction may have removed it.
             if let Some(last) = self.expected.take()
@@ -188,7 +191,18 @@ impl Reader<'_> {
 
 fn convert(received: &BorrowedMessage<'_>) -> Message {
     let millis = received.timestamp().to_millis().unwrap_or(0).max(0) as u64;
-    let headers = received.headers().into_iter().flat_map(Headers::iter);
+    let headers = received.headers().into_iter().flat_map(|headers| {
+        // rdkafka panics at a name that is not UTF-8. No caller could ask for such a header.
+        (0..headers.count()).filter_map(move |index| {
+            catch_unwind(AssertUnwindSafe(|| headers.try_get(index))).unwrap_or_else(|_| {
+                let (offset, partition) = (received.offset(), received.partition());
+                tracing::warn!(
+                    "the message at offset {offset} of partition {partition} has a header whose name is not UTF-8, which is left out"
+                );
+                None
+            })
+        })
+    });
     let headers = headers.map(|header| {
         let value = Bytes::copy_from_slice(header.value.unwrap_or_default());
         (header.key.to_owned(), value)

@@ -9,6 +9,7 @@ use rdkafka::ClientConfig;
 use rdkafka::config::FromClientConfig;
 use rdkafka::error::KafkaError;
 
+use super::client::{Client, LastError};
 use crate::error::{Error, Result};
 
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -101,9 +102,11 @@ impl KafkaUrl {
         Ok(url)
     }
 
-    pub fn consumer<T: FromClientConfig>(&self) -> Result<T> {
+    pub fn consumer(&self) -> Result<Client> {
         let config = self.config(CONSUMER_DEFAULTS, CONSUMER);
-        config.create().map_err(refusal)
+        config
+            .create_with_context(LastError::default())
+            .map_err(refusal)
     }
 
     pub fn producer<T: FromClientConfig>(&self) -> Result<T> {
