@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pagewake::{Builder, Standby};
 use pagewake_recoverylog::runtime;
@@ -17,6 +17,8 @@ use crate::status::{Reporter, Role};
 
 const STANDBY_CHECK: Duration = Duration::from_secs(10);
 const SECOND_OPENING: Duration = Duration::from_millis(200);
+/// Damage that is met again within this time was not mended by opening the store anew.
+const LASTING_DAMAGE: Duration = Duration::from_secs(600);
 
 struct Worker {
     context: Arc<Context>,
@@ -24,6 +26,7 @@ struct Worker {
     reporter: Arc<Reporter>,
     retry: Retry,
     standby: Option<Standby>,
+    damaged_at: Option<Instant>,
     // Last, because the node takes its closing to mean that the store is closed.
     duties: watch::Receiver<Duty>,
 }
@@ -39,6 +42,7 @@ pub fn spawn(
         context,
         reporter,
         standby: None,
+        damaged_at: None,
         duties,
     };
     let thread = std::thread::Builder::new().name("pagewake-shard".into());
@@ -62,7 +66,7 @@ impl Worker {
             let is_broken = (outcome.is_err() || self.reporter.is_directory_broken())
                 && (self.context.settings.probe_directory(self.partition)).is_err();
             self.reporter.set_directory_broken(is_broken);
-            let pause = outcome.or_else(|error| self.retry.failed(error));
+            let pause = outcome.or_else(|error| self.failed(error));
             let mut pause = pause.unwrap_or_else(|error| {
                 self.retry.succeeded();
                 self.reporter
@@ -75,6 +79,17 @@ impl Worker {
             }
             self.wait_for_other_duty(duty, pause);
         }
+    }
+
+    /// The directory is only a cache, so damage to it may be gone at the next opening.
+    fn failed(&mut self, error: Error) -> Result<Duration> {
+        if error.kind() == ErrorKind::Damaged {
+            let before = self.damaged_at.replace(Instant::now());
+            if before.is_none_or(|at| at.elapsed() > LASTING_DAMAGE) {
+                return self.retry.failed(Error::unavailable(error));
+            }
+        }
+        self.retry.failed(error)
     }
 
     fn wait_for_other_duty(&mut self, duty: Duty, limit: Duration) {

@@ -373,3 +373,25 @@ fn subjects_and_headers_that_are_not_utf8_are_read() {
     assert_eq!(messages[401].key(), Some("orders.\u{fffd}".as_bytes()));
     assert_eq!(messages[402].header("\u{fffd}"), Some(&b"b"[..]));
 }
+
+#[test]
+fn damage_stops_a_shard_only_if_it_is_still_there_after_reopening() {
+    let bus = Bus::nats(1);
+    bus.send(0..20);
+    let run = |failures: u32| {
+        let calls = std::sync::atomic::AtomicU32::new(0);
+        let node = bus.consumer("a").once(true).start(move |txn, message| {
+            if calls.fetch_add(1, std::sync::atomic::Ordering::Relaxed) < failures {
+                use pagewake::rusqlite::{Error, ffi};
+                return Err(
+                    Error::SqliteFailure(ffi::Error::new(ffi::SQLITE_CORRUPT), None).into(),
+                );
+            }
+            add_up(txn, message)
+        });
+        node.unwrap().wait()
+    };
+    assert_eq!(run(2).unwrap_err().kind(), ErrorKind::Damaged);
+    run(1).unwrap();
+    bus.assert_exact(0..20);
+}
