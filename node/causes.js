@@ -2,6 +2,7 @@
 // Adds the cause to an error that SQLite reports only in general terms.
 
 /** @typedef {(code: number) => string | null} FindCause */
+/** @typedef {() => unknown} Confirm Runs `PRAGMA pagewake_confirm` on one database. */
 /** @typedef {(...parameters: any[]) => any} Method */
 
 /** The result codes with which a store fails, by the start of better-sqlite3's names for them. */
@@ -12,6 +13,7 @@ const CODES = Object.entries({
   SQLITE_CANTOPEN: 14,
   SQLITE_CONSTRAINT_COMMITHOOK: 531,
 });
+const [ERROR, BUSY, IOERR] = [1, 5, 10];
 /** The methods of databases, statements and iterators that reach the store. */
 const METHODS = ["prepare", "exec", "pragma", "serialize", "transaction", "run", "get", "all", "iterate", "next", "return"];
 /** The forms of one of better-sqlite3's transaction functions. */
@@ -33,18 +35,47 @@ function explain(error, findCause) {
 }
 
 /**
+ * Throws an I/O error if `error` may stem from another's commit that the log did not get.
+ * @param {any} error
+ * @param {Confirm} [confirm]
+ */
+function checkGrounds(error, confirm) {
+  // Neither says anything about the data, and an I/O error may say that an outcome is unknown.
+  if ([BUSY, IOERR].includes(error?.errcode & 0xff) || /^SQLITE_(BUSY|IOERR)/.test(String(error?.code))) {
+    return;
+  }
+  try {
+    confirm?.();
+  } catch (/** @type {any} */ failure) {
+    // With any other code, the database could not be asked.
+    if (failure.errcode === ERROR || failure.code === "SQLITE_ERROR") {
+      const codes = failure.errcode ? { errcode: IOERR, errstr: "disk I/O error" } : { code: "SQLITE_IOERR" };
+      throw Object.assign(failure, codes, { message: `disk I/O error: ${failure.message}`, cause: error });
+    }
+  }
+}
+
+/**
+ * For each database, statement and iterator.
+ * @type {WeakMap<object, Confirm | undefined>}
+ */
+const confirmers = new WeakMap();
+
+/**
  * @template {Method} Call
  * @param {Call} call
  * @param {FindCause} findCause
+ * @param {Confirm} [confirm] By default, that of the object on which it is called.
  * @returns {Call}
  */
-function explained(call, findCause) {
-  /** @type {(this: unknown, ...parameters: unknown[]) => unknown} */
+function explained(call, findCause, confirm) {
+  /** @type {(this: object, ...parameters: unknown[]) => unknown} */
   const wrapper = function (...parameters) {
     try {
       return call.apply(this, parameters);
     } catch (error) {
       explain(error, findCause);
+      checkGrounds(error, confirm ?? confirmers.get(this));
       throw error;
     }
   };
@@ -60,9 +91,11 @@ const prototypes = new WeakMap();
  * @template {object} Target
  * @param {Target} target A database, a statement or an iterator.
  * @param {FindCause} findCause
+ * @param {Confirm} [confirm]
  * @returns {Target}
  */
-function explainErrors(target, findCause) {
+function explainErrors(target, findCause, confirm) {
+  confirmers.set(target, confirm);
   const base = Object.getPrototypeOf(target);
   if (!prototypes.has(base)) {
     const derived = Object.create(base);
@@ -74,7 +107,7 @@ function explainErrors(target, findCause) {
   }
   // better-sqlite3 freezes its iterators.
   if (!Object.isExtensible(target)) {
-    return explainedIterator(/** @type {any} */ (target), findCause);
+    return explainedIterator(/** @type {any} */ (target), findCause, confirm);
   }
   return Object.setPrototypeOf(target, prototypes.get(base) ?? base);
 }
@@ -88,9 +121,9 @@ function explainErrors(target, findCause) {
 function explainedMethod(name, method, findCause) {
   const call = explained(method, findCause);
   const follow = { prepare: explainErrors, iterate: explainErrors, transaction: explainedTransaction }[name];
-  /** @type {(this: unknown, ...parameters: unknown[]) => unknown} */
+  /** @type {(this: object, ...parameters: unknown[]) => unknown} */
   const callAndFollow = function (...parameters) {
-    return follow?.(call.apply(this, parameters), findCause);
+    return follow?.(call.apply(this, parameters), findCause, confirmers.get(this));
   };
   return follow ? callAndFollow : call;
 }
@@ -98,9 +131,10 @@ function explainedMethod(name, method, findCause) {
 /**
  * @param {any} iterator
  * @param {FindCause} findCause
+ * @param {Confirm} [confirm]
  */
-function explainedIterator(iterator, findCause) {
-  const step = (/** @type {string} */ name) => ({ value: explained(iterator[name].bind(iterator), findCause) });
+function explainedIterator(iterator, findCause, confirm) {
+  const step = (/** @type {string} */ name) => ({ value: explained(iterator[name].bind(iterator), findCause, confirm) });
   /** @type {any} */
   const wrapper = Object.create(iterator, {
     next: step("next"),
@@ -114,9 +148,10 @@ function explainedIterator(iterator, findCause) {
  * Its BEGIN and COMMIT do not go through the database's `prepare`.
  * @param {any} transaction
  * @param {FindCause} findCause
+ * @param {Confirm} [confirm]
  */
-function explainedTransaction(transaction, findCause) {
-  const forms = Object.fromEntries(BEGINNINGS.map((name) => [name, explained(transaction[name], findCause)]));
+function explainedTransaction(transaction, findCause, confirm) {
+  const forms = Object.fromEntries(BEGINNINGS.map((name) => [name, explained(transaction[name], findCause, confirm)]));
   for (const form of Object.values(forms)) {
     Object.assign(form, forms, { database: transaction.database });
   }

@@ -131,7 +131,10 @@ function connect(Driver, store, settings, options) {
   // node:sqlite would not wait for another process's write at all.
   const withTimeout = /** @type {Options} */ ({ timeout: BUSY_TIMEOUT_MS, ...options });
   const open = explained(() => new Driver(uri(store, settings), withTimeout), findCause);
-  return explainErrors(open(), findCause);
+  const database = open();
+  const prepare = database.prepare.bind(database);
+  // SQLite runs this PRAGMA as it prepares it, which better-sqlite3 allows even during an iteration.
+  return explainErrors(database, findCause, () => prepare("PRAGMA pagewake_confirm"));
 }
 
 module.exports = { connect, load, uri };

@@ -13,6 +13,7 @@ use crate::sys::SharedPage;
 const NEWEST: usize = 0;
 const ACKNOWLEDGED: usize = 1;
 const LAST_USE: usize = 2;
+const EPOCH: usize = 3;
 const FIRST_SLOT: usize = 8;
 
 /// What the client is doing with one database.
@@ -59,6 +60,15 @@ impl Board {
 
     pub fn acknowledge(&self, position: u64) {
         self.0.words()[ACKNOWLEDGED].fetch_max(position, SeqCst);
+    }
+
+    /// The position of the owner's handoff, from when it is the primary.
+    pub(crate) fn epoch(&self) -> Option<u64> {
+        self.0.words()[EPOCH].load(SeqCst).checked_sub(1)
+    }
+
+    pub fn set_epoch(&self, epoch: u64) {
+        self.0.words()[EPOCH].store(epoch + 1, SeqCst);
     }
 
     /// Grows whenever a database is opened or closed, or a transaction begins or ends.

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::board::Board;
 use crate::failure::{FailureKind, Result};
 use crate::process::{self, Guarded};
 use crate::protocol::Settings;
@@ -39,13 +40,27 @@ pub struct Link {
 struct State {
     idle: Vec<Idle>,
     private: Option<PathBuf>,
-    /// The last owner's epoch.
-    succeeds: Option<u64>,
+    /// The last owner, and its sessions' boards. They show its epoch, even if it was promoted later.
+    owner: u64,
+    boards: Vec<Arc<Board>>,
     /// The process that last reached an owner.
     joined_as: Option<u64>,
     /// The last commit of each session that nobody has seen acknowledged.
     pipelined: Vec<Pipelined>,
     is_closed: bool,
+}
+
+impl State {
+    fn join(&mut self, wire: &Wire) {
+        let is_same = std::mem::replace(&mut self.owner, wire.welcome.owner) == wire.welcome.owner;
+        (self.boards).retain(|board| is_same && Arc::strong_count(board) > 1);
+        self.boards.push(wire.board.clone());
+        self.joined_as = Some(process::identity());
+    }
+
+    fn last_epoch(&self) -> Option<u64> {
+        self.boards.iter().find_map(|board| board.epoch())
+    }
 }
 
 impl Link {
@@ -100,8 +115,12 @@ impl Link {
             self.check_open()?;
             let mut settings = self.settings.clone();
             (settings.is_returning, settings.succeeds) =
-                (self.state).with(|state| (state.joined_as.is_some(), state.succeeds));
+                (self.state).with(|state| (state.joined_as.is_some(), state.last_epoch()));
             settings.create &= may_create;
+            // If its owner ended when idle, the node that it has fenced would take the store back.
+            if settings.takeover {
+                settings.linger.get_or_insert(Duration::MAX);
+            }
             // Otherwise two nodes would fence each other whenever they connect.
             settings.takeover &= !settings.is_returning;
             let mut dialled = self.dial(&settings);
@@ -115,10 +134,7 @@ impl Link {
             }
             match dialled {
                 Ok(wire) => {
-                    self.state.with(|state| {
-                        state.succeeds = wire.welcome.epoch;
-                        state.joined_as = Some(process::identity());
-                    });
+                    self.state.with(|state| state.join(&wire));
                     return Ok(Err(wire));
                 }
                 Err(NoWire::Refused(failure)) => return Err(failure),

@@ -13,6 +13,8 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use crate::sys;
 
+pub const FORKED: &str = "this process was forked during the transaction, which stays its parent's";
+
 /// The open sockets. A fork holds this, and so does every use of a [`Guarded`] value.
 static SOCKETS: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
 static IS_EXITING: AtomicBool = AtomicBool::new(false);

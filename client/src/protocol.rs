@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::failure::Failure;
 
 /// Changes with any message. Both sides must have the same.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 /// More than SQLite can attach.
 pub const MAX_SLOTS: usize = 128;
 /// The blocks in one message. It is a multiple of the blocks in any page.
@@ -96,7 +96,6 @@ pub enum Request {
     Write(Part),
     Commit {
         parts: Vec<Part>,
-        keeps_turn: bool,
         waits: bool,
     },
     /// Gives up the turn, and any other lock unless the transaction goes on. It has no reply.
@@ -197,8 +196,6 @@ pub struct Welcome {
     pub owner: u64,
     /// Unknown until the log has its first record.
     pub store: Option<String>,
-    /// The position of its handoff, if it is the primary.
-    pub epoch: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -7,6 +7,7 @@ use std::path::Path;
 use pagewake_vfs::available;
 
 use crate::failure::{Failure, FailureKind, Result};
+use crate::process;
 
 /// Above the size at which SQLite starts a WAL over.
 const MAX_MEMORY_BYTES: u64 = 8 << 20;
@@ -15,8 +16,23 @@ const KEPT_BYTES: usize = 64 << 10;
 #[derive(Default)]
 pub struct Spool {
     memory: Vec<u8>,
-    file: Option<File>,
+    file: Option<OwnFile>,
     size: u64,
+}
+
+/// A forked child shares the file, in which its parent's transaction goes on.
+struct OwnFile {
+    file: File,
+    process: u64,
+}
+
+impl OwnFile {
+    fn get(&self) -> Result<&File> {
+        match self.process == process::identity() {
+            true => Ok(&self.file),
+            false => Err(FailureKind::Gone.saying(process::FORKED)),
+        }
+    }
 }
 
 impl Spool {
@@ -29,7 +45,9 @@ impl Spool {
         let count = available(self.size, offset, buffer.len());
         match &self.file {
             _ if count == 0 => {}
-            Some(file) => (file.read_exact_at(&mut buffer[..count], offset)).map_err(failure)?,
+            Some(file) => {
+                (file.get()?.read_exact_at(&mut buffer[..count], offset)).map_err(failure)?
+            }
             None => buffer[..count].copy_from_slice(&self.memory[offset as usize..][..count]),
         }
         Ok(count)
@@ -41,10 +59,11 @@ impl Spool {
         if size > MAX_MEMORY_BYTES && self.file.is_none() {
             let file = tempfile::tempfile_in(directory).map_err(failure)?;
             file.write_all_at(&self.memory, 0).map_err(failure)?;
-            (self.file, self.memory) = (Some(file), Vec::new());
+            let process = process::identity();
+            (self.file, self.memory) = (Some(OwnFile { file, process }), Vec::new());
         }
         match &self.file {
-            Some(file) => file.write_all_at(bytes, offset).map_err(failure)?,
+            Some(file) => file.get()?.write_all_at(bytes, offset).map_err(failure)?,
             None if offset == self.size => self.memory.extend_from_slice(bytes),
             None => {
                 self.memory.resize(size as usize, 0);

@@ -15,6 +15,12 @@ const PAGE_BYTES: usize = 4096;
 const ACCESS_LIST: &CStr = c"system.posix_acl_access";
 const MAX_ACCESS_LIST_BYTES: usize = 65_536;
 
+/// How many files this process may have open.
+pub fn open_file_limit() -> u64 {
+    // SAFETY: the call takes a number, and gives -1 if there is no limit.
+    u64::try_from(unsafe { libc::sysconf(libc::_SC_OPEN_MAX) }).unwrap_or(u64::MAX)
+}
+
 /// A page of memory that two processes share.
 pub struct SharedPage(NonNull<[AtomicU64; PAGE_BYTES / 8]>);
 

@@ -19,6 +19,8 @@ pub struct Wire {
     pub board: Arc<Board>,
     pub welcome: Welcome,
     pub file: SocketFile,
+    /// It leads to a private reader, which serves only while the store has no owner.
+    pub is_stand_in: bool,
 }
 
 pub enum NoWire {
@@ -69,6 +71,7 @@ impl Wire {
                 board: board.into(),
                 welcome,
                 file,
+                is_stand_in: settings.at.is_none() && directory != settings.directory,
             }),
             Ok((Reply::Failed(failure), _)) => Err(NoWire::Refused(failure)),
             Ok(_) => Err(NoWire::Refused(Failure::unexpected())),

@@ -146,14 +146,12 @@ impl State {
             let taken = self.wal.take_commit(session, self.slot);
             taken.inspect_err(|_| session.abandon(self.slot))?;
         }
-        let keeps_turn = session.is_in_exclusive_mode && self.level == Lock::Exclusive;
         if let Some(failure) = session.unreported.take() {
             session.abandon(self.slot);
             return Err(failure.into());
         }
         Ok(match session.slots[self.slot].changes.size {
-            Some(_) => session.commit(&[self.slot], keeps_turn),
-            None if keeps_turn => session.confirm(self.slot),
+            Some(_) => session.commit(&[self.slot]),
             None => session.release(self.slot, false),
         }?)
     }
@@ -188,11 +186,8 @@ impl State {
             // A writer changes its read lock as it starts the WAL over.
             _ if self.is_writing_wal || !is_read_lock => {}
             ShmLock::Shared => self.begin_reading_wal(session)?,
-            ShmLock::Unlock if std::mem::take(&mut self.is_reading_wal) => {
-                let is_exclusive = self.level == Lock::Exclusive && session.is_in_exclusive_mode;
-                if !self.is_rebuilding && !is_exclusive {
-                    session.end(self.slot);
-                }
+            ShmLock::Unlock if std::mem::take(&mut self.is_reading_wal) && !self.is_rebuilding => {
+                session.end(self.slot);
             }
             _ => {}
         }
@@ -226,13 +221,6 @@ impl File for DatabaseFile {
                 return Ok(session.peek(state.slot, buffer, offset));
             }
             let is_counter = (offset..offset + buffer.len() as u64) == CHANGE_COUNTERS;
-            // In exclusive locking mode nothing else shows that SQLite starts afresh after an error.
-            if is_counter && state.level == Lock::Exclusive && session.slots[state.slot].is_cut_off
-            {
-                session.end(state.slot);
-                let restarted = state.before_write(session);
-                restarted.inspect_err(|_| session.slots[state.slot].is_cut_off = true)?;
-            }
             state.before_read(session, offset)?;
             // With this read SQLite decides whether to keep its cache. The real change counter
             // will not do: it stands still in some modes, and comes round again after a lost commit.
@@ -342,8 +330,11 @@ impl File for DatabaseFile {
 
     fn pragma(&mut self, name: &str, argument: Option<&str>) -> Option<Result<String>> {
         let (name, mut session) = (name.to_ascii_lowercase(), self.handle.lock());
-        if let Some(mode) = argument.filter(|_| name == "locking_mode") {
-            session.is_in_exclusive_mode = mode.eq_ignore_ascii_case("exclusive");
+        // In that mode SQLite would no longer say when a transaction begins or ends.
+        if name == "locking_mode"
+            && argument.is_some_and(|mode| mode.eq_ignore_ascii_case("exclusive"))
+        {
+            return Some(Ok("normal".into()));
         }
         let name = name.strip_prefix(PRAGMA_PREFIX)?;
         let answer = session.answer(name, argument.as_slice());

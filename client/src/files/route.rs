@@ -100,8 +100,7 @@ impl Handle {
 
     /// Waits for the commits that the open transaction has built on.
     pub fn confirm(&self) -> Result<()> {
-        let mut session = self.lock();
-        (0..session.slots.len()).try_for_each(|slot| session.confirm(slot))
+        self.lock().confirm_all()
     }
 
     /// Why the wait at the end of a transaction failed, which SQLite does not pass on.

@@ -75,9 +75,8 @@ impl FileSystem for Router {
             let slots = session.slots.iter().enumerate();
             let prepared = slots.filter(|(_, slot)| slot.is_prepared && slot.wal.is_none());
             let prepared: Vec<_> = prepared.map(|(index, _)| index).collect();
-            let keeps_turn = session.is_in_exclusive_mode;
             if !prepared.is_empty() {
-                session.commit(&prepared, keeps_turn)?;
+                session.commit(&prepared)?;
             }
         }
         session.has_super_journal = false;

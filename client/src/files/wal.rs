@@ -11,7 +11,7 @@ use pagewake_vfs::format::{self, FRAME_HEADER_BYTES, WAL_HEADER_BYTES, WalHeader
 use pagewake_vfs::{File, Region, Result};
 
 use super::route::Handle;
-use crate::failure;
+use crate::failure::{self, FailureKind};
 use crate::session::Session;
 
 /// The index's two headers and the checkpoint's marks.
@@ -20,8 +20,8 @@ const PREAMBLE_WORDS: usize = 17;
 #[derive(Default)]
 pub struct WalIndex {
     regions: Vec<Region>,
-    /// Where the last commit that was read ends, and the checksum there.
-    read_to: Option<(u64, [u32; 2])>,
+    /// Where the last commit that was read ends.
+    read_to: Option<u64>,
 }
 
 impl WalIndex {
@@ -44,42 +44,42 @@ impl WalIndex {
         }
     }
 
-    /// Turns the frames of a new commit, if there is one, into changes of the database.
+    /// Turns the frames of the commit that SQLite has just written into changes of the database.
+    ///
+    /// Their checksums do not count. Older versions of SQLite leave them out once a savepoint has
+    /// been rolled back over pages that were spilled twice.
     pub fn take_commit(&mut self, session: &mut Session, slot: usize) -> failure::Result<()> {
+        let missing =
+            || FailureKind::Damaged.saying("a commit is missing from the connection's WAL");
         let read = |session: &Session, bytes: &mut [u8], at| match &session.slots[slot].wal {
-            Some(wal) => wal.read(bytes, at).map(|count| count == bytes.len()),
-            None => Ok(false),
+            Some(wal) if wal.read(bytes, at)? == bytes.len() => Ok(()),
+            _ => Err(missing()),
         };
+        let last = session.slots[slot]
+            .commit_frame
+            .take()
+            .ok_or_else(missing)?;
         let mut header = [0; WAL_HEADER_BYTES as usize];
         read(session, &mut header, 0)?;
-        let Some(header) = WalHeader::parse(&header) else {
-            return Ok(());
-        };
+        let page_bytes = u64::from(WalHeader::parse(&header).ok_or_else(missing)?.page_bytes);
         if std::mem::take(&mut session.slots[slot].is_wal_new) {
             self.read_to = None;
         }
-        let (mut at, mut checksum) = self.read_to.unwrap_or((WAL_HEADER_BYTES, header.checksum));
-        let page_bytes = u64::from(header.page_bytes);
+        let mut at = self.read_to.unwrap_or(WAL_HEADER_BYTES);
         let mut frame = vec![0; FRAME_HEADER_BYTES + page_bytes as usize];
-        let mut size = None;
-        while read(session, &mut frame, at)?
-            && let Some(next) = header.check_frame(checksum, &frame)
-        {
-            let offset = u64::from(format::frame_page(&frame) - 1) * page_bytes;
-            session.write(slot, &frame[FRAME_HEADER_BYTES..], offset)?;
-            (at, checksum) = (at + frame.len() as u64, next);
-            if let Some(pages) = format::pages_after_commit(&frame) {
-                (self.read_to, size) = (Some((at, checksum)), Some(u64::from(pages) * page_bytes));
-                break;
-            }
+        while at <= last {
+            read(session, &mut frame, at)?;
+            let index = (format::frame_page(&frame).checked_sub(1)).ok_or_else(missing)?;
+            session.write(
+                slot,
+                &frame[FRAME_HEADER_BYTES..],
+                u64::from(index) * page_bytes,
+            )?;
+            at += frame.len() as u64;
         }
-        match size {
-            Some(size) => session.truncate(slot, size),
-            None => {
-                session.slots[slot].clear_changes();
-                return Ok(());
-            }
-        }
+        let pages = format::pages_after_commit(&frame).filter(|_| at == last + frame.len() as u64);
+        session.truncate(slot, u64::from(pages.ok_or_else(missing)?) * page_bytes);
+        self.read_to = Some(at);
         count_change_if_needed(session, slot)
     }
 }
@@ -130,9 +130,11 @@ impl File for WalFile {
             wal.truncate(0);
             slot.is_wal_new = true;
         }
-        wal.write(bytes, offset, session.link.directory())?;
+        let written = wal.write(bytes, offset, session.link.directory());
+        // SQLite gives up the commit, even if it has begun the last frame.
+        written.inspect_err(|_| (slot.is_prepared, slot.commit_frame) = (false, None))?;
         if bytes.len() == FRAME_HEADER_BYTES && format::pages_after_commit(bytes).is_some() {
-            slot.is_prepared = true;
+            (slot.is_prepared, slot.commit_frame) = (true, Some(offset));
         }
         Ok(())
     }

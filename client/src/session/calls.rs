@@ -55,6 +55,7 @@ impl Session {
     /// Asks whichever process owns the store.
     pub fn call(&mut self, call: Call) -> Result<Reply> {
         self.link.check_open()?;
+        self.prefer_owner();
         self.persist(|session| session.call_this_owner(call.clone()))
     }
 
@@ -153,7 +154,7 @@ impl Session {
             {
                 self.write(index, &piece, self.slots[index].current_size())?;
             }
-            Ok(self.commit(&[index], false)?)
+            Ok(self.commit(&[index])?)
         };
         let loaded = load();
         self.close(index);
@@ -173,6 +174,13 @@ impl Session {
             }
             ("status", []) => Answer::Text(self.json(Call::Report)?.to_string()),
             ("snapshot", []) => Answer::Integer(self.position(Call::Snapshot)?),
+            // It is no function, since a query could begin a transaction and so forget the failure.
+            ("confirm", []) => {
+                self.unreported
+                    .take()
+                    .map_or_else(|| self.confirm_all(), Err)?;
+                Answer::Text("ok".into())
+            }
             ("wait", _) => match self.parse_wait(arguments) {
                 Some(reach) => Answer::Integer(self.position(reach)?),
                 None => {
@@ -180,13 +188,13 @@ impl Session {
                     return refuse(format!("pagewake_wait takes {needs}"));
                 }
             },
-            _ if Answer::NAMES.contains(&name) => {
+            _ if name == "confirm" || Answer::NAMES.contains(&name) => {
                 return refuse(format!("pagewake_{name} takes no value"));
             }
             _ => {
                 let all = Answer::NAMES.join(", pagewake_");
                 return refuse(format!(
-                    "there is no PRAGMA pagewake_{name}: there are pagewake_{all}"
+                    "there is no PRAGMA pagewake_{name}: there are pagewake_{all}, pagewake_confirm"
                 ));
             }
         })

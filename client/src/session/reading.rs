@@ -26,6 +26,7 @@ impl Session {
     /// With a `turn` it also tries to become the writer.
     pub(crate) fn begin(&mut self, index: usize, turn: Option<protocol::Turn>) -> Result<()> {
         self.notice_fork();
+        self.prefer_owner();
         if self.slots.iter().any(|slot| slot.is_cut_off) {
             return Err(self.gone());
         }
@@ -54,6 +55,7 @@ impl Session {
     /// Reaches the owner, and returns the database's size. Another's lock does not stand in the way.
     pub(crate) fn look(&mut self, index: usize) -> Result<u64> {
         self.notice_fork();
+        self.prefer_owner();
         if !self.is_current(index) {
             self.persist(|session| session.ask_to_begin(index, None, false))?;
         }

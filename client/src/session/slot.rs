@@ -35,6 +35,8 @@ pub struct Slot {
     pub is_prepared: bool,
     /// The connection's own WAL, which has only its own commits.
     pub wal: Option<Spool>,
+    /// Where in the WAL the last frame of the prepared transaction starts.
+    pub commit_frame: Option<u64>,
     /// The WAL has been started over since its frames were last read.
     pub is_wal_new: bool,
 }
@@ -67,7 +69,7 @@ impl Slot {
     pub fn clear_changes(&mut self) {
         self.changes.places.clear();
         self.changes.bytes.truncate(0);
-        (self.changes.size, self.is_prepared) = (None, false);
+        (self.changes.size, self.is_prepared, self.commit_frame) = (None, false, None);
     }
 
     pub fn forget_version(&mut self) {

@@ -7,7 +7,9 @@ use super::slot::{Slot, Turn};
 use crate::board::SlotState;
 use crate::failure::{Failure, FailureKind, Result};
 use crate::link::Link;
+use crate::process::FORKED;
 use crate::protocol::{MAX_SLOTS, Reply, Request};
+use crate::socket;
 use crate::wire::{Pipelined, Wire};
 
 /// How many owners may end under one call before it fails.
@@ -24,8 +26,6 @@ pub struct Session {
     pub(crate) slots: Vec<Slot>,
     /// Why the last wire was lost.
     pub(super) loss: &'static str,
-    /// SQLite keeps its locks between transactions.
-    pub(crate) is_in_exclusive_mode: bool,
     pub(crate) has_super_journal: bool,
     /// Commits do not wait for the log.
     pub(crate) is_pipelining: bool,
@@ -47,7 +47,6 @@ impl Session {
             store: None,
             slots: slots.map_or_else(Vec::new, |slots| *slots),
             loss: FAILED,
-            is_in_exclusive_mode: false,
             has_super_journal: false,
             is_pipelining: false,
             last_commit: None,
@@ -109,7 +108,17 @@ impl Session {
     pub(crate) fn notice_fork(&mut self) {
         if (self.wire.as_ref()).is_some_and(|wire| wire.channel.is_inherited()) {
             self.last_commit = None;
-            self.lose("this process was forked during the transaction, which stays its parent's");
+            self.lose(FORKED);
+        }
+    }
+
+    /// Between transactions, leaves a private reader for the store's owner, which is never behind.
+    pub(super) fn prefer_owner(&mut self) {
+        if self.wire.as_ref().is_some_and(|wire| wire.is_stand_in)
+            && !self.slots.iter().any(|slot| slot.is_in_transaction)
+            && socket::connect(self.link.directory()).is_ok()
+        {
+            self.lose(FAILED);
         }
     }
 

@@ -70,9 +70,9 @@ impl Session {
     }
 
     /// Commits these databases together. It returns once the log holds them, unless pipelining.
-    pub(crate) fn commit(&mut self, indexes: &[usize], keeps_turn: bool) -> Result<()> {
+    pub(crate) fn commit(&mut self, indexes: &[usize]) -> Result<()> {
         let asked_at = uptime();
-        let sent = self.send_changes(indexes, keeps_turn);
+        let sent = self.send_changes(indexes);
         let outcome = sent.and_then(|()| match self.receive(false) {
             Ok(Reply::Committed {
                 position,
@@ -90,9 +90,7 @@ impl Session {
             self.adopt_changes(*index, version);
             let slot = &mut self.slots[*index];
             (slot.trusted_until, slot.observed) = (asked_at + trust, 0);
-            if !keeps_turn {
-                (slot.turn, slot.is_locked) = (Turn::None, false);
-            }
+            (slot.turn, slot.is_locked) = (Turn::None, false);
         }
         self.last_commit = self.wire.as_ref().map(|wire| wire.pipelined(position));
         if let Some(commit) = self.last_commit.as_ref().filter(|_| self.is_pipelining) {
@@ -112,7 +110,7 @@ impl Session {
         }
     }
 
-    fn send_changes(&mut self, indexes: &[usize], keeps_turn: bool) -> Result<()> {
+    fn send_changes(&mut self, indexes: &[usize]) -> Result<()> {
         self.notice_fork();
         if self.slots.iter().any(|slot| slot.is_cut_off) {
             return Err(self.gone());
@@ -142,7 +140,6 @@ impl Session {
         }
         let request = Request::Commit {
             parts,
-            keeps_turn,
             waits: !self.is_pipelining,
         };
         self.send(&request, &payload)
@@ -209,7 +206,7 @@ impl Session {
     }
 
     /// Waits for the log to hold the commits that the transaction has read.
-    pub(crate) fn confirm(&mut self, index: usize) -> Result<()> {
+    fn confirm(&mut self, index: usize) -> Result<()> {
         let observed = self.slots[index].observed;
         let acknowledged = self.wire.as_ref().map(|wire| wire.board.acknowledged());
         if self.slots[index].is_cut_off && observed > 0 {
@@ -220,6 +217,10 @@ impl Session {
         }
         self.slots[index].observed = 0;
         Ok(())
+    }
+
+    pub(crate) fn confirm_all(&mut self) -> Result<()> {
+        (0..self.slots.len()).try_for_each(|index| self.confirm(index))
     }
 
     /// As [`Self::release`], in a call whose failure SQLite would ignore.

@@ -1,7 +1,8 @@
 //! Checks a new client's settings against those with which the store is open.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use pagewake_client::open_file_limit;
 use pagewake_client::protocol::Settings;
 use pagewake_recoverylog::Location;
 
@@ -13,6 +14,37 @@ use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::settings;
 use crate::snapshot::repository::SnapshotRepository;
+
+/// Kept for pages, the log and snapshots, or else half of what the process may open.
+const RESERVED_FILES: u64 = 1024;
+const FILES_PER_SESSION: u64 = 2;
+
+/// The sessions of all stores that this process owns.
+static SEATS: AtomicU64 = AtomicU64::new(0);
+
+/// One session's share of the process's open files.
+pub struct Seat(());
+
+impl Seat {
+    pub fn take() -> Result<Self> {
+        let files = open_file_limit();
+        let seats = (files - RESERVED_FILES.min(files / 2)) / FILES_PER_SESSION;
+        let (taken, seat) = (SEATS.fetch_add(1, Ordering::SeqCst), Self(()));
+        match taken < seats {
+            true => Ok(seat),
+            false => Err(Error::unavailable(format_args!(
+                "the process that owns the store has {seats} connections, which is all that its \
+                 limit of {files} open files allows: close some, or raise `ulimit -n`"
+            ))),
+        }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        SEATS.fetch_sub(1, Ordering::SeqCst);
+    }
+}
 
 pub fn admit(registry: &Registry, node: &Node, theirs: &Settings) -> Result<()> {
     let context = node.context();

@@ -60,6 +60,13 @@ impl Client {
         let _ = self.stream.shutdown(Shutdown::Read);
     }
 
+    /// With the epoch, its process can succeed this one without waiting for the lease.
+    pub fn show_epoch(&self, node: &Node) {
+        if let Node::Primary(_) = node {
+            self.board.set_epoch(node.tip().chain.epoch.get());
+        }
+    }
+
     /// A reader can go elsewhere, and so does not keep a standby from taking over.
     pub fn needs(&self, node: &Node) -> bool {
         !self.settings.read_only

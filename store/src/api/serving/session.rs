@@ -12,7 +12,7 @@ use pagewake_client::{Board, Failure, FailureKind, SlotState};
 use pagewake_recoverylog::catch_panic;
 use pagewake_vfs::{Lock, Ticket, Volume};
 
-use super::admission::admit;
+use super::admission::{Seat, admit};
 use super::node::Node;
 use super::registry::{Client, Phase, Registry, wait_until};
 use super::state::{Result, Session, standby};
@@ -68,6 +68,10 @@ fn welcome(
     channel: &mut Channel,
     (process, settings, board): (u64, Settings, Board),
 ) -> io::Result<()> {
+    let _seat = match Seat::take() {
+        Ok(seat) => seat,
+        Err(refusal) => return channel.send(&Reply::Failed(refusal.into()), &[]),
+    };
     let client = Arc::new(Client {
         process,
         settings,
@@ -95,6 +99,7 @@ fn welcome(
     scopeguard::defer! {
         registry.running.fetch_sub(1, Ordering::SeqCst);
     }
+    client.show_epoch(&node);
     limit_calls(client.settings.commit_timeout());
     match introduce(registry, node, &client.settings) {
         Ok(None) => return Ok(()),
@@ -125,7 +130,6 @@ fn introduce(registry: &Registry, node: Node, settings: &Settings) -> Result<Opt
     let welcome = Welcome {
         owner: registry.id,
         store: (!tip.is_start()).then(|| tip.store.to_string()),
-        epoch: matches!(node, Node::Primary(_)).then(|| tip.chain.epoch.get()),
     };
     Ok((!registry.is_making_way(&node)).then_some(welcome))
 }
@@ -179,11 +183,7 @@ impl Session {
             Request::Read { slot, first, count } => self.read(slot, first, count)?,
             Request::Reserve { slot, turn } => self.reserve(primary()?, slot, turn)?,
             Request::Exclude { slot } => self.exclude(slot)?,
-            Request::Commit {
-                parts,
-                keeps_turn,
-                waits,
-            } => self.commit(primary()?, (&parts, bytes), keeps_turn, waits)?,
+            Request::Commit { parts, waits } => self.commit(primary()?, (&parts, bytes), waits)?,
             Request::Call(call) => self.call(node, call)?,
             // These two have no reply, so a fault in them ends the session.
             Request::Write(part) => return self.write(&part, bytes).map(|()| None).map_err(gone),

@@ -185,12 +185,11 @@ impl Session {
         &mut self,
         local: &Local,
         (parts, bytes): (&[Part], &[u8]),
-        keeps_turn: bool,
         waits: bool,
     ) -> Result<Reply> {
         let sealed = self.seal(local, parts, bytes);
         let (feed, primary) = (self.feed(local)?, &local.open.primary);
-        for part in parts.iter().filter(|_| sealed.is_ok() && !keeps_turn) {
+        for part in parts.iter().filter(|_| sealed.is_ok()) {
             self.slot(part.slot)?.checkpoint_if_due();
         }
         // With the turn held, no other commit has changed these databases since.
@@ -198,10 +197,7 @@ impl Session {
         for part in parts {
             let (name, slot) = (self.name(part.slot)?, self.slot(part.slot)?);
             slot.pinned = pin(slot.pinned.take(), view.clone(), &name).ok();
-            match sealed.is_ok() && keeps_turn {
-                true => slot.next_block = 0,
-                false => slot.release(Lock::None),
-            }
+            slot.release(Lock::None);
         }
         let receipt = sealed?;
         if waits {

@@ -46,6 +46,17 @@ db.exec("BEGIN; INSERT INTO t VALUES (1)");
 killOwner("s");
 assert.throws(() => db.exec("COMMIT"), OWNER_ENDED);
 
+// An error counts only if what the transaction has read is known to be in the log.
+const overflow = db.prepare("SELECT abs(-9223372036854775808) FROM t");
+db.exec("INSERT INTO t VALUES (1); BEGIN IMMEDIATE");
+killOwner("s");
+db.exec("PRAGMA pagewake_role");
+for (const call of [() => overflow.get(), () => [...overflow.iterate()], () => db.exec("nonsense")]) {
+  assert.throws(call, OWNER_ENDED);
+}
+db.exec("ROLLBACK");
+assert.throws(() => db.exec("SELECT abs(-9223372036854775808) FROM t"), /integer overflow$/);
+
 if (isBetterSqlite3) {
   assert.equal(db.transaction((n) => n + insert.run().changes).immediate(2), 3);
   const doomed = db.transaction(() => [insert.run(), killOwner("s")]);

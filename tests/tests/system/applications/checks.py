@@ -82,6 +82,16 @@ def causes():
         with fails(sqlite3.OperationalError, OWNER_ENDED):
             commit()
 
+    # An error counts only if what the transaction has read is known to be in the log.
+    db.executescript("INSERT INTO t VALUES (1); BEGIN IMMEDIATE")
+    kill_owner("s")
+    db.execute("PRAGMA pagewake_role").close()
+    with fails(sqlite3.OperationalError, "^disk I/O error: .*ended during"):
+        db.execute("SELECT abs(-9223372036854775808) FROM t")
+    db.rollback()
+    with fails(sqlite3.OperationalError, "^integer overflow$"):
+        db.execute("SELECT abs(-9223372036854775808) FROM t")
+
     # The cause of one error is not added to the next, even if that has the same code.
     with fails(sqlite3.OperationalError, "database file: .*lease"):
         pagewake.connect("s", lease="soon")

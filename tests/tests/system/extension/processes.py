@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
 import sqlite3
@@ -59,6 +60,14 @@ def is_running(pid):
     with suppress(OSError), open(f"/proc/{pid}/stat") as status:
         return status.read().rpartition(")")[2].split()[0] != "Z"
     return False
+
+
+def kill_owner(store):
+    owner = owner_of(store)
+    os.kill(owner, signal.SIGKILL)
+    wait_until(lambda: not is_running(owner))
+    # A client may trust its cache for 10 ms more.
+    time.sleep(0.02)
 
 
 def a_connection_per_request_opens_nothing_and_logs_nothing():
@@ -264,9 +273,7 @@ def take_over(node, log):
 def a_killed_owner_is_succeeded_without_waiting_for_its_lease(log):
     db = connect("s", f"log={log}&lease=1h")
     db.execute("CREATE TABLE t (n)")
-    owner = owner_of("s")
-    os.kill(owner, signal.SIGKILL)
-    wait_until(lambda: not is_running(owner))
+    kill_owner("s")
     db.execute("INSERT INTO t VALUES (1)")
 
 
@@ -395,6 +402,135 @@ def at_reads_the_past_beside_a_live_owner():
         connect("s", "at=noon")
     with fails("standby cannot be used"):
         connect("s", "at=2&standby=1")
+
+
+def fill(db, rows, value):
+    db.execute(
+        "CREATE TABLE big AS WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n"
+        f" LIMIT {rows}) SELECT {value} AS b FROM n"
+    )
+
+
+def a_commit_after_a_savepoint_rolled_back_over_spilled_pages_is_kept():
+    """SQLite 3.40 writes that commit's frames without checksums."""
+    db = connect("s")
+    db.executescript("PRAGMA journal_mode = wal; CREATE TABLE t (n)")
+    fill(db, 1500, "randomblob(3000)")
+    db.executescript(
+        """BEGIN; INSERT INTO t VALUES (1); SAVEPOINT s;
+        UPDATE big SET b = randomblob(3000);
+        UPDATE big SET b = randomblob(3000) WHERE rowid > 100;
+        ROLLBACK TO s; INSERT INTO t VALUES (2); COMMIT"""
+    )
+    assert one(connect("s"), "SELECT sum(n) FROM t") == 3
+    db.execute("INSERT INTO t VALUES (4)")
+    assert one(connect("s"), "SELECT sum(n) FROM t") == 7
+    assert one(connect("s"), "PRAGMA integrity_check") == "ok"
+
+
+def a_forked_child_cannot_touch_its_parents_large_transaction():
+    def meddle(db):
+        with fails("forked during the transaction"):
+            db.executescript("UPDATE big SET b = printf('%.3000c', 'c'); COMMIT")
+        with suppress(sqlite3.OperationalError):
+            db.rollback()
+        assert one(db, "SELECT min(substr(b, 1, 1)) FROM big") == "o"
+
+    def carry_on(db):
+        db.execute("UPDATE big SET b = 'later' WHERE rowid = 1")
+
+    letters = "SELECT group_concat(DISTINCT substr(b, 1, 1)) FROM big"
+    for mode in ["wal", "delete", "persist"]:
+        for ending, letter in [("ROLLBACK", "o"), ("COMMIT", "p")]:
+            name = f"{mode}-{ending}.db"
+            db = connect("s", name=name)
+            db.execute(f"PRAGMA journal_mode = {mode}")
+            fill(db, 3000, "printf('%.3000c', 'o')")
+            db.executescript("BEGIN; UPDATE big SET b = printf('%.3000c', 'p')")
+            join(fork(meddle, db))
+            db.execute(ending)
+            assert one(connect("s", name=name), letters) == letter, name
+            join(fork(carry_on, db))
+            assert one(db, "SELECT b FROM big") == "later"
+
+
+def a_reader_moves_to_an_owner_that_starts_after_it():
+    pagewake("sql", "s", "CREATE TABLE t (n)")
+    reader = connect("s", "mode=ro")
+    assert one(reader, "PRAGMA pagewake_role") == "reader"
+    writer = connect("s")
+    for rows in range(1, 31):
+        writer.execute("INSERT INTO t VALUES (1)")
+        assert one(reader, "SELECT count(*) FROM t") == rows
+    assert one(reader, "PRAGMA pagewake_role") == "primary"
+
+
+def exclusive_locking_mode_is_accepted_and_has_no_effect():
+    for mode in ["delete", "wal"]:
+        db = connect(mode)
+        assert one(db, "PRAGMA locking_mode = Exclusive") == "normal"
+        db.executescript(f"PRAGMA journal_mode = {mode}; CREATE TABLE t AS SELECT 1 n")
+        assert one(db, "PRAGMA main.locking_mode") == "normal"
+        kill_owner(mode)
+        connect(mode).execute("INSERT INTO t VALUES (2)")
+        db.execute("INSERT INTO t VALUES (4)")
+        assert one(db, "SELECT sum(n) FROM t") == 7
+
+
+def a_takeover_outlasts_linger(log):
+    def visit(store):
+        with closing(connect(store, f"log={log}-{store}&takeover=1")):
+            return owner_of(store)
+
+    # A process's second owner is not asked to take over, and must stay all the same.
+    visit("again")
+    kill_owner("again")
+    owners = [visit("again"), visit("first")]
+    time.sleep(7)
+    assert all(map(is_running, owners))
+
+
+def a_promoted_standby_is_succeeded_without_waiting_for_its_lease(log):
+    uri = f"log={log}&standby=1&lease=1h"
+    first = connect("a", uri)
+    wait_until(lambda: one(first, "PRAGMA pagewake_role") == "primary")
+    first.execute("CREATE TABLE t (n)")
+    db = connect("b", uri)
+    assert one(db, "PRAGMA pagewake_role") == "standby"
+    os.kill(owner_of("a"), signal.SIGTERM)
+    wait_until(lambda: one(db, "PRAGMA pagewake_role") == "primary")
+    db.execute("INSERT INTO t VALUES (1)")
+    kill_owner("b")
+    connect("b", uri).execute("INSERT INTO t VALUES (2)")
+    assert one(db, "SELECT sum(n) FROM t") == 3
+
+
+def too_many_connections_are_refused_and_stop_no_commit():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    connections = [connect("s") for _ in range(64)]
+    with fails("limit of 256 open files"):
+        connect("s")
+    connections[0].execute("CREATE TABLE t AS SELECT randomblob(300000)")
+    assert one(connections[-1], "SELECT pagewake_snapshot()") > 0
+
+
+def confirm_fails_if_what_was_read_may_be_lost():
+    db = connect("s")
+    db.executescript("CREATE TABLE t (n UNIQUE); INSERT INTO t VALUES (1)")
+    with fails("UNIQUE"):
+        db.execute("INSERT INTO t VALUES (1)")
+    assert one(db, "PRAGMA pagewake_confirm") == "ok"
+    for has_ended in [False, True]:
+        db.executescript("INSERT INTO t VALUES (NULL); BEGIN IMMEDIATE")
+        kill_owner("s")
+        # The connection learns here that it has lost the owner.
+        position(db)
+        if has_ended:
+            db.rollback()
+        with fails("ended during the transaction"):
+            db.execute("PRAGMA pagewake_confirm")
+        db.rollback()
+    assert one(db, "PRAGMA pagewake_confirm") == "ok"
 
 
 if __name__ == "__main__":

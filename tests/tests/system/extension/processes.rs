@@ -37,8 +37,16 @@ scenarios! {
     a_missing_or_unfit_command_is_named,
     the_command_is_found_beside_the_library,
     a_key_is_checked_for_each_process_and_shown_nowhere,
+    a_commit_after_a_savepoint_rolled_back_over_spilled_pages_is_kept,
+    a_forked_child_cannot_touch_its_parents_large_transaction,
+    a_reader_moves_to_an_owner_that_starts_after_it,
+    exclusive_locking_mode_is_accepted_and_has_no_effect,
+    too_many_connections_are_refused_and_stop_no_commit,
+    confirm_fails_if_what_was_read_may_be_lost,
     at_reads_the_past_beside_a_live_owner;
     on NATS:
+    a_takeover_outlasts_linger,
+    a_promoted_standby_is_succeeded_without_waiting_for_its_lease,
     a_standby_reads_its_primarys_writes_and_is_promoted,
     two_nodes_that_ask_to_take_over_do_not_keep_fencing_each_other,
     a_killed_owner_is_succeeded_without_waiting_for_its_lease
