@@ -22,8 +22,10 @@ use crate::environment::{Environment, Machine};
 use crate::error::{LogError, Result, check_format};
 use crate::frame::SLOT_HEADER_BYTES;
 use crate::ids::Slot;
+use crate::network::retry_for;
 
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+const RECONNECTION: Duration = Duration::from_secs(1);
 /// What S3 lists in one request.
 const PAGE_SLOTS: usize = 1000;
 const SLOTS: &str = "log";
@@ -215,9 +217,12 @@ impl Bucket {
         };
         let put = |text: &'static str, mode| self.put(&path, text.into(), mode);
         put("first", PutMode::Create).await?;
-        let overwritten = put("second", PutMode::Create).await?
-            || put("third", PutMode::Update(other_version)).await?;
-        let is_replaced = match self.get_versioned(&path).await? {
+        // A server may drop the connection on which it has turned down a write, and so fail the
+        // next request in every attempt at the whole.
+        let third = || put("third", PutMode::Update(other_version.clone()));
+        let overwritten =
+            put("second", PutMode::Create).await? || retry_for(RECONNECTION, third).await?;
+        let is_replaced = match retry_for(RECONNECTION, || self.get_versioned(&path)).await? {
             Some((_, version)) => put("fourth", PutMode::Update(version)).await?,
             None => false,
         };

@@ -1,7 +1,7 @@
 //! S3 servers that differ from AWS, or misbehave. A relay in front of a real server is the mock
 //! of those that cannot be installed.
 
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
 
 use object_store::ObjectStoreExt;
 use pagewake_recoverylog::runtime::block_on;
@@ -92,6 +92,22 @@ pub fn failures_are_judged_by_status(port: u16) {
     let objects = backend.snapshot_place().unwrap().objects;
     status.store(520, Ordering::SeqCst);
     block_on(async move { objects.put(&"a".into(), "bytes".into()).await }).unwrap();
+}
+
+pub fn a_server_may_drop_the_request_after_each_refusal(port: u16) {
+    let drops = Arc::new(AtomicU16::new(0));
+    let (dropped, has_refused) = (drops.clone(), AtomicBool::new(false));
+    let port = relay(port, move |request| {
+        if has_refused.swap(false, Ordering::SeqCst) {
+            dropped.fetch_add(1, Ordering::SeqCst);
+            return Vec::new();
+        }
+        let answer = request.forward();
+        has_refused.store(answer.starts_with(b"HTTP/1.0 412"), Ordering::SeqCst);
+        answer
+    });
+    writer(&Seaweed::url_at(port, "dropping"));
+    assert!(drops.load(Ordering::SeqCst) >= 2);
 }
 
 pub fn a_server_that_turns_down_every_if_match_is_refused(port: u16) {

@@ -31,7 +31,8 @@ const ON_BOTH: [Check; 7] = checks![
 ];
 
 /// These test the client, so the quicker server is enough.
-const ON_MINIO: [Check; 6] = checks![
+const ON_MINIO: [Check; 7] = checks![
+    s3_faults::a_server_may_drop_the_request_after_each_refusal,
     s3_faults::a_listing_out_of_order_hides_no_commit,
     s3_faults::failures_are_judged_by_status,
     s3_faults::a_server_that_turns_down_every_if_match_is_refused,
