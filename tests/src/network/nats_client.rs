@@ -89,6 +89,11 @@ impl NatsClient {
                     sent.await.unwrap();
                 }
                 let message = messages.next().await.unwrap();
+                // News of a consumer on another server can come later than the answer that made it.
+                if message.status == Some(async_nats::StatusCode::NO_RESPONDERS) {
+                    asked -= PULL;
+                    continue;
+                }
                 assert_eq!(message.status, None);
                 kept.push(keep(message));
             }

@@ -21,9 +21,14 @@ const KEY: &str = "PAGEWAKE_MASK_KEY";
 pub fn holds(path: &Path, text: &str) -> bool {
     match std::fs::read_dir(path) {
         Ok(mut entries) => entries.any(|entry| holds(&entry.unwrap().path(), text)),
-        Err(_) => {
-            (std::fs::read(path).unwrap().windows(text.len())).any(|part| part == text.as_bytes())
-        }
+        Err(_) => match std::fs::read(path) {
+            Ok(bytes) => bytes
+                .windows(text.len())
+                .any(|part| part == text.as_bytes()),
+            // A store that is still open has a socket, and may delete a file at any time.
+            Err(_) if !path.is_file() => false,
+            Err(error) => panic!("cannot read {}: {error}", path.display()),
+        },
     }
 }
 
