@@ -386,12 +386,11 @@ fn what_the_log_leaves_out_or_loses_is_copied(engine: Engine) {
     }
     if !is_mariadb {
         let follower = site.start(&[]);
-        site.assert_followed(
-            &follower,
-            &[&format!(
-                "{reset}; INSERT INTO t VALUES (2, 0), (3, 0), (4, 0)"
-            )],
-        );
+        // One compressed transaction can end where the old log did, and a waiting follower would
+        // then notice the reset only with the next.
+        std::thread::sleep(Duration::from_secs(1));
+        let writes = "INSERT INTO t VALUES (2, 0); INSERT INTO t VALUES (3, 0), (4, 0)";
+        site.assert_followed(&follower, &[&format!("{reset}; {writes}")]);
     }
 
     site.db
