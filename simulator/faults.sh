@@ -1,0 +1,2 @@
+# Run by scripts/test-planted-faults, in a tree with faults.patch applied.
+patched_cargo test --test planted
