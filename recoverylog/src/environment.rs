@@ -5,8 +5,7 @@ use std::time::{Duration, SystemTime};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::runtime;
-
-pub type Task = Box<dyn FnOnce() + Send>;
+use crate::scheduler::Task;
 
 pub trait Environment: Send + Sync {
     /// The wall clock. No safety guarantee depends on it.

@@ -42,11 +42,12 @@ mod recorder;
 pub mod runtime;
 #[cfg(feature = "s3")]
 mod s3;
+pub mod scheduler;
 
 pub use backend::{Appended, Backend, Backlog, LeaseCell, SnapshotPlace};
 pub use chain::{Bookmark, Chain};
 pub use cipher::Cipher;
-pub use environment::{Environment, Machine, Task};
+pub use environment::{Environment, Machine};
 pub use error::{
     KeyFault, LogError, Reason, Result, Violation, catch_panic, causes, check_format,
     is_out_of_space,
@@ -59,3 +60,4 @@ pub use nats::{Connection as NatsConnection, Link as NatsLink};
 pub use player::{Played, Player};
 pub use prefix::copy_prefix;
 pub use recorder::{Gate, Mark, Observer, Recorder, RecorderOptions, WaitLimit};
+pub use scheduler::Task;

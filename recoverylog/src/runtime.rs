@@ -1,16 +1,19 @@
 //! The one tokio runtime that all stores of a process share, so that callers need none.
+//!
+//! Under a simulation's scheduler, each task has a thread instead, and futures are run in place.
 
 use std::cell::{Cell, RefCell};
 use std::panic::resume_unwind;
 use std::sync::{OnceLock, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::watch;
 
-use crate::error::{LogError, Result};
+use crate::error::{LogError, Result, catch_panic};
+use crate::scheduler::{self, now};
 
 static RUNTIME: OnceLock<Runtime> = OnceLock::new();
 
@@ -50,16 +53,61 @@ pub fn block_on<T: Send + 'static>(future: impl Future<Output = T> + Send + 'sta
     outcome.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
+/// Starts a task that awaits only [`sleep`] and [`blocking`].
+pub fn spawn<T: Send + 'static>(task: impl Future<Output = T> + Send + 'static) {
+    match scheduler::current() {
+        Some(scheduler) => scheduler.start(Box::new(|| {
+            (task.now_or_never()).expect("under a scheduler, a task waits in place");
+        })),
+        None => drop(handle().spawn(task)),
+    }
+}
+
+pub async fn sleep(duration: Duration) {
+    match scheduler::current() {
+        Some(scheduler) => scheduler.wait(None, scheduler.now() + duration),
+        None => tokio::time::sleep(duration).await,
+    }
+}
+
+/// Runs `work` where it may block. `None` if it panics.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    match scheduler::current() {
+        Some(_) => catch_panic(work).ok(),
+        None => tokio::task::spawn_blocking(work).await.ok(),
+    }
+}
+
+/// Starts a thread, for work that blocks most of the time.
+pub fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    match scheduler::current() {
+        Some(scheduler) => scheduler.start(Box::new(work)),
+        None => drop(std::thread::Builder::new().name(name.into()).spawn(work)?),
+    }
+    Ok(())
+}
+
+/// Runs `here` on this thread, and `beside` on another meanwhile.
+pub fn join<A, B: Send>(here: impl FnOnce() -> A, beside: impl FnOnce() -> B + Send) -> (A, B) {
+    if scheduler::current().is_some() {
+        return (here(), beside());
+    }
+    std::thread::scope(|scope| {
+        let (thread, first) = (scope.spawn(beside), here());
+        let second = thread.join().unwrap_or_else(|panic| resume_unwind(panic));
+        (first, second)
+    })
+}
+
 /// The time until the next multiple of `interval`. Stores that sleep for this long wake together,
 /// which costs far less than waking one by one.
 pub fn until_tick(interval: Duration) -> Duration {
-    static FIRST: OnceLock<Instant> = OnceLock::new();
-    let past = FIRST.get_or_init(Instant::now).elapsed().as_nanos() % interval.as_nanos();
+    let past = now().as_nanos() % interval.as_nanos();
     interval - Duration::from_nanos(past as u64)
 }
 
 thread_local! {
-    static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
+    static DEADLINE: Cell<Option<Duration>> = const { Cell::new(None) };
     static CANCELLED: RefCell<Option<watch::Receiver<bool>>> = const { RefCell::new(None) };
 }
 
@@ -82,10 +130,15 @@ impl Cancellation {
 
 /// Runs `work`, in which each [`call`] on this thread is given up once `limit` has passed.
 pub fn within<T>(limit: Duration, work: impl FnOnce() -> T) -> T {
-    let deadlines = [DEADLINE.get(), Instant::now().checked_add(limit)];
+    let deadlines = [DEADLINE.get(), now().checked_add(limit)];
     let outer = DEADLINE.replace(deadlines.into_iter().flatten().min());
     scopeguard::defer!(DEADLINE.set(outer));
     work()
+}
+
+/// What [`within`] has set, on the clock of [`now`]. A simulated server's client keeps to it.
+pub fn deadline() -> Option<Duration> {
+    DEADLINE.get()
 }
 
 /// As [`block_on`], for a request to a server. It honours [`within`] and a [`Cancellation`].
@@ -105,11 +158,15 @@ where
             answer = request => answer,
         }
     };
+    if scheduler::current().is_some() {
+        return futures::executor::block_on(request);
+    }
     let Some(deadline) = DEADLINE.get() else {
         return block_on(request);
     };
+    let left = deadline.saturating_sub(now());
     block_on(async move {
         let late = |_| Err(LogError::unavailable("the server did not answer in time").into());
-        (tokio::time::timeout_at(deadline.into(), request).await).unwrap_or_else(late)
+        (tokio::time::timeout(left, request).await).unwrap_or_else(late)
     })
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use metrics::{Gauge, Label, gauge};
-use pagewake_recoverylog::{Bookmark, Position, runtime};
+use pagewake_recoverylog::{Bookmark, Position, runtime, scheduler};
 
 use crate::context::StoreContext;
 use crate::pages::page_store::PageStore;
@@ -24,7 +24,7 @@ pub fn keep_sampling(
     context: &StoreContext,
     mut sample: impl FnMut() -> Option<()> + Send + 'static,
 ) {
-    if context.config.tuning.timers {
+    if context.config.tuning.timers && scheduler::current().is_none() {
         runtime::handle().spawn(async move {
             while sample().is_some() {
                 tokio::time::sleep(runtime::until_tick(SAMPLE_INTERVAL)).await;

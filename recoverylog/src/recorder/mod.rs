@@ -101,7 +101,7 @@ use std::time::Duration;
 
 use pagewake_proto::Handoff;
 use pagewake_proto::record::Body;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
 pub use self::gate::Gate;
 pub use self::queue::Mark;
@@ -113,6 +113,7 @@ use crate::backend::Backend;
 use crate::chain::Bookmark;
 use crate::error::{LogError, Result};
 use crate::ids::{StoreId, WriterId};
+use crate::scheduler::Condvar;
 
 impl Recorder {
     /// Appends a handoff right after `head`. Returns `None` if another writer got there first.

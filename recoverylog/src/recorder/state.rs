@@ -6,7 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use pagewake_proto::Record;
 use pagewake_proto::record::Body;
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::queue::{Mark, Queue, WaitingFuture, queued_bytes};
 use super::writer::Writer;
@@ -15,6 +15,7 @@ use crate::environment::Environment;
 use crate::error::{LogError, Result};
 use crate::frame::Prepared;
 use crate::ids::Position;
+use crate::scheduler::Condvar;
 
 #[derive(Clone)]
 pub struct RecorderOptions {

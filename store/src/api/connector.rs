@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
+use pagewake_recoverylog::scheduler::SlowMutex;
 use pagewake_vfs::{ConnectionApi, FileSystem, Registration, SqliteApi, names};
 use parking_lot::Mutex;
 use rusqlite::{OpenFlags, ffi};
@@ -57,7 +58,7 @@ pub(crate) struct Connector {
     is_in_use: AtomicBool,
     /// A writer holds this while it waits for SQLite's lock, so that the current writer cannot
     /// starve it by locking again.
-    pub turnstile: Mutex<()>,
+    pub turnstile: SlowMutex<()>,
 }
 
 impl Connector {
@@ -66,7 +67,7 @@ impl Connector {
             files,
             registration: Mutex::new(None),
             is_in_use: false.into(),
-            turnstile: Mutex::new(()),
+            turnstile: SlowMutex::new(()),
         })
     }
 

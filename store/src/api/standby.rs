@@ -3,11 +3,12 @@
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use pagewake_recoverylog::{Bookmark, LogError, Position, catch_panic};
+use pagewake_recoverylog::scheduler::{Condvar, SlowMutex};
+use pagewake_recoverylog::{Bookmark, LogError, Position, catch_panic, runtime};
 use pagewake_vfs::{Publisher, ReadOnly, View};
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 use super::connector::Connector;
 use super::joined::Backing;
@@ -51,7 +52,7 @@ struct Shared {
     context: Arc<StoreContext>,
     role: Role,
     /// Whoever holds this reads the log. It is gone after closing or promotion.
-    follower: Mutex<Option<Follower>>,
+    follower: SlowMutex<Option<Follower>>,
     /// Tells the background thread to leave the follower to others.
     is_stopping: AtomicBool,
     published: Mutex<Published>,
@@ -61,8 +62,9 @@ struct Shared {
 struct Published {
     page_store: Result<Arc<PageStore>>,
     tip: Bookmark,
-    last_at_head: Instant,
-    last_warned: Instant,
+    /// These two are uptimes.
+    last_at_head: Duration,
+    last_warned: Duration,
 }
 
 impl Standby {
@@ -78,9 +80,7 @@ impl Standby {
         });
         if context.config.tuning.timers {
             let shared = Arc::downgrade(&standby.0.shared);
-            let thread = std::thread::Builder::new().name("pagewake-standby".into());
-            thread
-                .spawn(move || follow(&shared))
+            runtime::spawn_thread("pagewake-standby", move || follow(&shared))
                 .map_err(|cause| Error::unavailable(&cause).caused_by(cause))?;
         }
         Ok(standby)
@@ -94,10 +94,10 @@ impl Standby {
             published: Mutex::new(Published {
                 page_store: Ok(follower.page_store.clone()),
                 tip: follower.tip(),
-                last_at_head: Instant::now(),
-                last_warned: Instant::now(),
+                last_at_head: follower.context.uptime(),
+                last_warned: follower.context.uptime(),
             }),
-            follower: Mutex::new(Some(follower)),
+            follower: SlowMutex::new(Some(follower)),
             is_stopping: AtomicBool::new(false),
             moved: Condvar::new(),
         });
@@ -141,8 +141,7 @@ impl Standby {
         let is_behind = |published: &mut Published| {
             published.page_store.is_ok() && published.tip.chain.position < position
         };
-        let waited = (shared.moved).wait_while_for(&mut published, is_behind, timeout);
-        if waited.timed_out() {
+        if !(shared.moved).wait_while_for(&mut published, is_behind, timeout) {
             let reached = published.tip.chain.position;
             let message = format_args!(
                 "the standby is at position {reached}, and did not reach {position} in {timeout:?}"
@@ -248,7 +247,7 @@ impl Follows for Shared {
         let written = published.tip.chain.clock();
         let now = self.context.config.environment.now();
         let age = now.duration_since(written);
-        (published.last_at_head.elapsed()).min(age.unwrap_or_default())
+        (self.context.uptime().saturating_sub(published.last_at_head)).min(age.unwrap_or_default())
     }
 
     fn check(&self) -> Result<()> {
@@ -305,7 +304,7 @@ impl Shared {
                 return Ok(());
             }
         }
-        self.published.lock().last_at_head = Instant::now();
+        self.published.lock().last_at_head = self.context.uptime();
         Ok(())
     }
 
@@ -332,7 +331,7 @@ impl Shared {
                 }
                 let verdict = watch.look(follower, &mut |follower| self.publish(follower))?;
                 if verdict != Verdict::Alive {
-                    self.published.lock().last_at_head = Instant::now();
+                    self.published.lock().last_at_head = self.context.uptime();
                 }
                 match verdict {
                     Verdict::Free => takeover::hand_off(follower),
@@ -358,8 +357,10 @@ impl Shared {
 
     fn pause_after(&self, error: &Error) {
         let mut published = self.published.lock();
-        if published.last_at_head.max(published.last_warned).elapsed() >= OUTAGE_NOTICE {
-            published.last_warned = Instant::now();
+        if self.context.uptime()
+            >= published.last_at_head.max(published.last_warned) + OUTAGE_NOTICE
+        {
+            published.last_warned = self.context.uptime();
             tracing::warn!("the standby cannot follow the log, and keeps trying: {error}");
         }
         drop(published);
@@ -403,7 +404,7 @@ fn follow(shared: &Weak<Shared>) {
                 return shared.end(error);
             }
         }
-        MutexGuard::unlock_fair(slot);
+        slot.unlock_fair();
     }
 }
 

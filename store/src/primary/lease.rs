@@ -8,10 +8,11 @@
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pagewake_proto::record::Body;
 use pagewake_proto::{Changes, Lease};
+use pagewake_recoverylog::scheduler::now;
 use pagewake_recoverylog::{LeaseCell, LogError, frame, runtime};
 use prost::Message;
 
@@ -91,9 +92,9 @@ impl Primary {
 /// Starts the tasks that look after a network log.
 pub(super) fn keep(primary: &Arc<Primary>) {
     if let Some(term) = (primary.lease.as_ref()).filter(|_| primary.context.config.tuning.timers) {
-        let (runtime, weak) = (runtime::handle(), Arc::downgrade(primary));
-        runtime.spawn(keep_renewing(weak.clone(), term.duration));
-        runtime.spawn(keep_auditing(weak, term.duration));
+        let weak = Arc::downgrade(primary);
+        runtime::spawn(keep_renewing(weak.clone(), term.duration));
+        runtime::spawn(keep_auditing(weak, term.duration));
     }
 }
 
@@ -108,20 +109,20 @@ async fn blocking<T: Send + 'static>(
 ) -> Option<T> {
     let primary = running(primary)?;
     let work = move || primary.stop_on_panic(|| work(&primary));
-    tokio::task::spawn_blocking(work).await.ok()?
+    runtime::blocking(work).await?
 }
 
 /// A primary that writes nothing is audited only once in a lease, if that is longer.
 async fn keep_auditing(primary: Weak<Primary>, lease: Duration) -> Option<()> {
-    let mut audited = (Instant::now(), running(&primary)?.recorder.last_position());
+    let mut audited = (now(), running(&primary)?.recorder.last_position());
     loop {
-        tokio::time::sleep(AUDIT_INTERVAL).await;
+        runtime::sleep(AUDIT_INTERVAL).await;
         let found = running(&primary)?;
         let position = found.recorder.last_position();
         let is_idle = position == audited.1 && !found.is_suspended.load(Ordering::Relaxed);
         drop(found);
-        if !is_idle || audited.0.elapsed() >= lease {
-            audited = (Instant::now(), position);
+        if !is_idle || now() - audited.0 >= lease {
+            audited = (now(), position);
             blocking(&primary, Primary::audit).await?;
         }
     }
@@ -135,11 +136,11 @@ async fn keep_renewing(primary: Weak<Primary>, duration: Duration) -> Option<()>
         writer: head.writer.0,
         renewals: 0,
     };
-    let (mut position, mut renewed_at) = (head.position, None::<Instant>);
+    let (mut position, mut renewed_at) = (head.position, None::<Duration>);
     let (mut pause, mut has_just_looked) = (Duration::ZERO, true);
     loop {
-        tokio::time::sleep(pause).await;
-        let start = Instant::now();
+        runtime::sleep(pause).await;
+        let start = now();
         let is_due = renewed_at.is_none_or(|at| start >= at + period);
         let acknowledged = running(&primary)?.recorder.acknowledged();
         let is_idle = std::mem::replace(&mut position, acknowledged) == acknowledged;
@@ -164,9 +165,9 @@ async fn keep_renewing(primary: Weak<Primary>, duration: Duration) -> Option<()>
                 Err(error) => tracing::debug!(%error, "cannot renew the lease"),
             }
         }
-        let until_due = renewed_at.and_then(|at| (at + period).checked_duration_since(start));
+        let until_due = renewed_at.and_then(|at| (at + period).checked_sub(start));
         pause = match until_due.unwrap_or(period) {
-            step if step <= STEP_DOWN_POLL => step.saturating_sub(start.elapsed()),
+            step if step <= STEP_DOWN_POLL => step.saturating_sub(now() - start),
             _ => runtime::until_tick(STEP_DOWN_POLL),
         };
     }

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use pagewake_proto::record::Body;
+use pagewake_recoverylog::scheduler::SlowMutex;
 use pagewake_recoverylog::{Position, WaitLimit};
 use parking_lot::Mutex;
 
@@ -30,7 +31,7 @@ const FREEING_PAUSE: Duration = Duration::from_secs(10);
 impl Schedule {
     pub fn new(version: &Version) -> Self {
         Self {
-            snapshotter: Mutex::default(),
+            snapshotter: SlowMutex::default(),
             base: last_snapshot_cost(version).into(),
             is_timed: false.into(),
             freeing: Mutex::new(Freeing::Idle),

@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use pagewake_proto::record::Body;
+use pagewake_recoverylog::scheduler::SlowMutex;
 use pagewake_recoverylog::{Backend, LogError, Position, Recorder, WaitLimit, catch_panic};
 use parking_lot::Mutex;
 
@@ -45,11 +46,11 @@ pub struct Primary {
     pub(super) suspension: Mutex<Option<Error>>,
     pub(super) is_suspended: AtomicBool,
     /// Taken by the first close.
-    pub(super) permit: Mutex<Option<WritePermit>>,
+    pub(super) permit: SlowMutex<Option<WritePermit>>,
 }
 
 pub struct Schedule {
-    pub snapshotter: Mutex<Snapshotter>,
+    pub snapshotter: SlowMutex<Snapshotter>,
     /// The replay cost at which the tail starts: the last snapshot's, or the last failed attempt's.
     pub base: AtomicU64,
     /// Whether a timer runs for the tail's age.

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use pagewake_proto::record::Body;
 use pagewake_proto::{Handoff, Lease};
+use pagewake_recoverylog::scheduler::SlowMutex;
 use pagewake_recoverylog::{Bookmark, LogError, Recorder, RecorderOptions, Slot};
 use parking_lot::Mutex;
 use prost::Message;
@@ -200,7 +201,7 @@ pub fn start(follower: Follower, permit: WritePermit, handed: HandedOff) -> Resu
         is_congested: false.into(),
         suspension: Mutex::default(),
         is_suspended: false.into(),
-        permit: Mutex::new(Some(permit)),
+        permit: SlowMutex::new(Some(permit)),
     });
     (primary.recorder).observe(Box::new(LogObserver::new(&primary)));
     lease::keep(&primary);

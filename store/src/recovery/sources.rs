@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
+use pagewake_recoverylog::scheduler::SlowMutex;
 use pagewake_recoverylog::{Bookmark, Position};
 use pagewake_vfs::Block;
-use parking_lot::Mutex;
 
 use super::base::Base;
 use crate::context::StoreContext;
@@ -31,7 +31,7 @@ pub struct Sources {
     /// No older copy will do.
     since: Position,
     recover: Recover,
-    current: Mutex<Option<Copy>>,
+    current: SlowMutex<Option<Copy>>,
 }
 
 impl BlockSource for Version {
@@ -73,7 +73,7 @@ impl Sources {
             context: context.reader_with(config),
             since,
             recover,
-            current: Mutex::new(first),
+            current: SlowMutex::new(first),
         }
     }
 
