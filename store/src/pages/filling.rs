@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::panic::resume_unwind;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use pagewake_proto::FlushedState;
-use pagewake_recoverylog::Task;
+use pagewake_recoverylog::{Task, runtime};
 use pagewake_vfs::{BLOCK_BYTES, Block};
 
 use super::layer::Layer;
@@ -141,18 +140,12 @@ impl Filler {
             }
             Ok(next)
         };
-        let (written, fetched) = std::thread::scope(|scope| {
-            let fetching = scope.spawn(|| fill.cancellation.applied_to(fetch));
-            let written = match self.chunk.is_empty() {
-                true => Ok(true),
-                false => page_store.amend(FLUSH_WAIT, |on_disk| on_disk.write_fetched(&self.chunk)),
-            };
-            drop(page_store);
-            (
-                written,
-                fetching.join().unwrap_or_else(|panic| resume_unwind(panic)),
-            )
-        });
+        let chunk = &self.chunk;
+        let write = move || match chunk.is_empty() {
+            true => Ok(true),
+            false => page_store.amend(FLUSH_WAIT, |on_disk| on_disk.write_fetched(chunk)),
+        };
+        let (written, fetched) = runtime::join(write, || fill.cancellation.applied_to(fetch));
         let fetched: Result<Vec<Piece>> = fetched;
         if written? {
             self.chunk.clear();

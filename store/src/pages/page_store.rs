@@ -8,9 +8,10 @@ use std::time::Duration;
 use pagewake_proto::record::Body;
 use pagewake_proto::{Action, Record};
 use pagewake_recoverylog::runtime::Cancellation;
+use pagewake_recoverylog::scheduler::{Condvar, SlowMutex};
 use pagewake_recoverylog::{Bookmark, Environment, LogError, catch_panic};
 use pagewake_vfs::Block;
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::block_set::BlockSet;
 use super::copy_references::are_valid;
@@ -39,7 +40,7 @@ pub struct PageStore {
 /// would crash a process that exits meanwhile.
 #[derive(Default)]
 pub(super) struct Fill {
-    pub running: Mutex<()>,
+    pub running: SlowMutex<()>,
     pub cancellation: Cancellation,
 }
 
