@@ -1,15 +1,10 @@
 //! When RocksDB compacts.
 
-use pagewake_proto::StoredFile;
 use rocksdb::{BottommostLevelCompaction, CompactOptions, properties};
 
 use super::families::family_name;
-use super::rocks::{FLUSHES_PER_COMPACTION, PageDirectory, failure};
-use crate::error::Result;
+use super::rocks::PageDirectory;
 
-/// A bulk load replaces few pages, yet each compaction rewrites the newest level, so it compacts
-/// less often.
-const FLUSHES_PER_COMPACTION_OF_A_LOAD: u64 = 10;
 /// What a few flushes add to any file before RocksDB compacts them by itself.
 const UNCOMPACTED_BYTES: u64 = 96 << 20;
 
@@ -31,16 +26,5 @@ impl PageDirectory {
                 (self.rocks).compact_range_cf_opt(&family, everything, everything, &all_levels);
             }
         }
-    }
-
-    /// Sets how often a file is compacted. The setting lasts until the directory is opened again.
-    pub(super) fn pace_compaction(&self, file: &StoredFile, is_loading: bool) -> Result<()> {
-        let flushes = match is_loading {
-            true => FLUSHES_PER_COMPACTION_OF_A_LOAD,
-            false => FLUSHES_PER_COMPACTION,
-        };
-        let trigger = ("level0_file_num_compaction_trigger", &*flushes.to_string());
-        let family = self.family(&family_name(file))?;
-        (self.rocks.set_options_cf(&family, &[trigger])).map_err(failure(&self.path))
     }
 }

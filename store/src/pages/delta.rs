@@ -52,7 +52,7 @@ pub fn diff(old: &Bytes, new: &Bytes) -> Vec<u8> {
                 // New data is passed over faster the longer it goes on. An odd step still meets
                 // every alignment of the index.
                 at += if was_free {
-                    WORD
+                    WORD * (1 + (at - done) / 256)
                 } else {
                     ((at - done) / 64) | 1
                 };

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use pagewake_proto::FlushedState;
-use pagewake_recoverylog::{Task, runtime};
+use pagewake_recoverylog::{Task, catch_panic, runtime};
 use pagewake_vfs::{BLOCK_BYTES, Block};
 
 use super::layer::Layer;
@@ -73,7 +73,9 @@ impl PageStore {
 
 impl Filler {
     fn new(page_store: &Arc<PageStore>) -> Self {
-        let max_chunk_blocks = page_store.dirty_limit_bytes.div_ceil(BLOCK_BYTES) as u64;
+        let usual_bytes = page_store.dirty_limit_bytes;
+        let chunk_bytes = page_store.inspect(|version| version.table_bytes(usual_bytes));
+        let max_chunk_blocks = chunk_bytes.unwrap_or(usual_bytes).div_ceil(BLOCK_BYTES) as u64;
         Self {
             page_store: Arc::downgrade(page_store),
             fill: page_store.fill.clone(),
@@ -89,7 +91,7 @@ impl Filler {
             return;
         };
         let task = move || {
-            let stepped = self.step();
+            let stepped = catch_panic(|| self.step()).unwrap_or_else(|bug| Err(bug.into()));
             let page_store = self.page_store.upgrade();
             match page_store.and_then(|pages| pages.unfetched_bytes().ok()) {
                 None => return,

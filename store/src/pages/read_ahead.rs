@@ -3,8 +3,13 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 
+use pagewake_recoverylog::{Environment, Machine};
 use pagewake_vfs::Block;
+use parking_lot::Mutex;
+
+type Blocks = VecDeque<(u64, Block)>;
 
 /// How many scans are followed at once.
 const RUNS: usize = 4;
@@ -22,7 +27,46 @@ struct Run {
     file: u64,
     last: u64,
     blocks: u64,
-    ahead: VecDeque<(u64, Block)>,
+    ahead: Blocks,
+    /// What follows `ahead`.
+    next: Option<Background>,
+}
+
+/// Blocks that another thread is reading.
+pub struct Background {
+    indexes: Range<u64>,
+    state: Arc<Mutex<Progress>>,
+}
+
+enum Progress {
+    Queued,
+    Read(Option<Blocks>),
+    Taken,
+}
+
+impl Background {
+    pub fn start(
+        indexes: Range<u64>,
+        read: impl FnOnce(Range<u64>) -> Option<Blocks> + Send + 'static,
+    ) -> Self {
+        let state = Arc::new(Mutex::new(Progress::Queued));
+        let (shared, wanted) = (state.clone(), indexes.clone());
+        // No result depends on when this runs, so a simulation need not control it.
+        Machine.spawn(Box::new(move || {
+            if let state @ Progress::Queued = &mut *shared.lock() {
+                *state = Progress::Read(read(wanted));
+            }
+        }));
+        Self { indexes, state }
+    }
+
+    /// Waits for a read that has begun. `None` if it has failed, or has not begun.
+    pub fn finish(self) -> Option<Blocks> {
+        match std::mem::replace(&mut *self.state.lock(), Progress::Taken) {
+            Progress::Read(blocks) => blocks,
+            _ => None,
+        }
+    }
 }
 
 pub struct Advice {
@@ -34,8 +78,8 @@ pub struct Advice {
 pub enum Step {
     Take(Block),
     ReadOne,
-    /// Read these, and give them to [`ReadAhead::supply`].
-    ReadMany(Range<u64>),
+    /// Read these, unless another thread has, and give them to [`ReadAhead::supply`].
+    ReadMany(Range<u64>, Option<Background>),
 }
 
 impl ReadAhead {
@@ -49,12 +93,16 @@ impl ReadAhead {
             last: index,
             blocks: 0,
             ahead: VecDeque::new(),
+            next: None,
         });
         (run.last, run.blocks) = (index, run.blocks + 1);
-        let step = match run.take(index) {
+        let step = match take(&mut run.ahead, index) {
             Some(block) => Step::Take(block),
             None if run.blocks < MIN_WINDOW => Step::ReadOne,
-            None => Step::ReadMany(index..index + run.blocks.min(MAX_WINDOW)),
+            None => match run.next.take().filter(|next| next.indexes.contains(&index)) {
+                Some(next) => Step::ReadMany(next.indexes.clone(), Some(next)),
+                None => Step::ReadMany(index..index + run.blocks.min(MAX_WINDOW), None),
+            },
         };
         let run_blocks = run.blocks;
         self.0.truncate(RUNS - 1);
@@ -66,6 +114,7 @@ impl ReadAhead {
     pub fn for_next_flush(&self) -> Self {
         let emptied = |run: &Run| Run {
             ahead: VecDeque::new(),
+            next: None,
             ..*run
         };
         Self(self.0.iter().map(emptied).collect())
@@ -76,23 +125,22 @@ impl ReadAhead {
         &mut self,
         file: u64,
         index: u64,
-        mut blocks: VecDeque<(u64, Block)>,
+        mut blocks: Blocks,
+        next: Option<Background>,
     ) -> Option<Block> {
-        let wanted = blocks.pop_front_if(|(at, _)| *at == index);
+        let wanted = take(&mut blocks, index);
         let is_asker = |run: &&mut Run| (run.file, run.last) == (file, index);
         if let Some(run) = self.0.iter_mut().find(is_asker) {
-            run.ahead = blocks;
+            (run.ahead, run.next) = (blocks, next);
         }
-        wanted.map(|(_, block)| block)
+        wanted
     }
 }
 
-impl Run {
-    fn take(&mut self, index: u64) -> Option<Block> {
-        while self.ahead.pop_front_if(|(at, _)| *at < index).is_some() {}
-        let (_, block) = self.ahead.pop_front_if(|(at, _)| *at == index)?;
-        Some(block)
-    }
+fn take(blocks: &mut Blocks, index: u64) -> Option<Block> {
+    while blocks.pop_front_if(|(at, _)| *at < index).is_some() {}
+    let (_, block) = blocks.pop_front_if(|(at, _)| *at == index)?;
+    Some(block)
 }
 
 #[cfg(test)]
@@ -109,8 +157,9 @@ mod tests {
             let found = match step {
                 Step::Take(block) => Some(block),
                 Step::ReadOne => Some(stored(file, index)),
-                Step::ReadMany(run) => {
-                    reader.supply(file, index, run.map(|at| (at, stored(file, at))).collect())
+                Step::ReadMany(run, _) => {
+                    let blocks = run.map(|at| (at, stored(file, at))).collect();
+                    reader.supply(file, index, blocks, None)
                 }
             };
             assert!(found.as_deref() == Some(&*stored(file, index)));

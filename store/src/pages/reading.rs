@@ -8,13 +8,16 @@ use pagewake_vfs::{Block, names};
 
 use super::block_set::BlockSet;
 use super::partial::{Remote, unfetched};
-use super::read_ahead::Step;
+use super::read_ahead::{Background, Step};
 use super::rocks::damage;
 use super::rocks_snapshot::RocksSnapshot;
 use crate::cache::Entry;
 use crate::error::Result;
 
 const MIN_ITERATED_RUN: usize = 8;
+/// After this many blocks, another thread reads a scan's next window while SQLite works on this one.
+const MIN_BACKGROUND_RUN: u64 = 512;
+const BACKGROUND_WINDOW: u64 = 256;
 /// A fetch costs a round trip, so a scan fetches ahead sooner and further than it reads ahead.
 const MIN_FETCH_RUN: u64 = 4;
 const FETCH_GROWTH: u64 = 8;
@@ -37,12 +40,19 @@ impl RocksSnapshot {
                 self.read_or_fetch(file, index, advice.run_blocks)?
             }
             Step::ReadOne => self.read_one(file, index)?,
-            Step::ReadMany(indexes) => {
-                let blocks = self.read_many(file, indexes)?;
-                self.read_ahead.lock().supply(file, index, blocks)
+            Step::ReadMany(indexes, begun) => {
+                let blocks = match begun.and_then(Background::finish) {
+                    Some(blocks) => blocks,
+                    None => self.read_many(file, indexes.clone())?,
+                };
+                let next = (advice.run_blocks >= MIN_BACKGROUND_RUN)
+                    .then(|| self.read_in_background(file, indexes.end))
+                    .flatten();
+                self.read_ahead.lock().supply(file, index, blocks, next)
             }
         };
-        if !directory.cache.admits_run_of(advice.run_blocks) {
+        let (cache, key) = (&directory.cache, directory.cache_key(file, index));
+        if !(cache.admits_run_of(advice.run_blocks) && cache.admits_missed()) {
             return Ok(block);
         }
         let Some(block) = block else {
@@ -54,9 +64,17 @@ impl RocksSnapshot {
                 since_flush: self.number,
                 block: block.clone(),
             };
-            (directory.cache.0).insert(directory.cache_key(file, index), entry);
+            cache.0.insert(key, entry);
         }
         Ok(Some(block))
+    }
+
+    /// It goes through a listing only, so that no task keeps RocksDB open.
+    fn read_in_background(&self, file: u64, start: u64) -> Option<Background> {
+        let listing = self.listing()?;
+        let indexes = self.within(file, start..start + BACKGROUND_WINDOW);
+        let read = move |indexes| listing.read_many(file, indexes);
+        (!indexes.is_empty()).then(|| Background::start(indexes, read))
     }
 
     /// Whether a block that is not in RocksDB is yet to be fetched.
@@ -89,7 +107,7 @@ impl RocksSnapshot {
             .into_iter()
             .map(|block| block.unwrap_or_else(Block::zeros));
         let blocks = indexes.into_iter().zip(blocks).collect();
-        Ok(self.read_ahead.lock().supply(file, index, blocks))
+        Ok(self.read_ahead.lock().supply(file, index, blocks, None))
     }
 
     /// Reads many blocks, which must be in order, and leaves the cache as it is.

@@ -2,7 +2,8 @@
 //! point.
 //!
 //! RocksDB's own write-ahead log is off. Each state is written as one batch and one atomic flush,
-//! so after a crash the directory holds some earlier state, whole.
+//! so after a crash the directory holds some earlier state, whole. Only blocks that the earlier state
+//! does not show can go ahead of the batch: those that a load appends, and those that were fetched.
 
 use std::any::Any;
 use std::path::{Path, PathBuf};
@@ -10,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::{fs, io};
 
-use pagewake_proto::FlushedState;
+use pagewake_proto::{FlushedState, StoredFile};
 use pagewake_recoverylog::check_format;
 use pagewake_recoverylog::file::{Fs, RealFs};
 use pagewake_vfs::{BLOCK_BYTES, Block};
@@ -20,9 +21,13 @@ use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{
     BlockBasedOptions, BoundColumnFamily, ColumnFamilyDescriptor, DBCompressionType,
     DBWithThreadMode, IngestExternalFileOptions, LogLevel, MultiThreaded, Options, SstFileWriter,
+    WriteOptions,
 };
 
+use super::block_set::block_count;
 use super::families::{BlockKey, DEFAULT_FAMILY, family_name};
+use super::layer::MAX_FILE_BYTES;
+use super::listing::Listings;
 use crate::cache::{Cache, Key, Membership};
 use crate::directory::{Scratch, remove_tree};
 use crate::error::{Error, ErrorKind, Result};
@@ -30,9 +35,9 @@ use crate::error::{Error, ErrorKind, Result};
 pub(super) type Rocks = DBWithThreadMode<MultiThreaded>;
 
 /// RocksDB compacts a file once it has been flushed this many times.
-pub(super) const FLUSHES_PER_COMPACTION: u64 = 3;
+const FLUSHES_PER_COMPACTION: i32 = 3;
 pub(super) const FLUSHED_STATE_KEY: &[u8] = b"cut";
-const INGESTED: &str = "fetched";
+const INGESTED: &str = "ingested";
 /// glibc gives a buffer of this size back when it is freed, and only its used part takes memory. A
 /// smaller one would stay in the arena of each thread that has ever flushed.
 pub(super) const ALWAYS_MAPPED_BYTES: usize = 33 << 20;
@@ -48,6 +53,7 @@ pub struct PageDirectory {
     pub(super) cache: Cache,
     cache_id: u64,
     _membership: Membership,
+    pub(super) listings: Listings,
     pub(super) cache_hits: metrics::Counter,
     pub(super) cache_misses: metrics::Counter,
     /// Counts the flushes since opening. A read of an older state must not fill the cache.
@@ -86,7 +92,28 @@ impl PageDirectory {
                 directory.rocks.drop_cf(name).map_err(failure(path))?;
             }
         }
+        for file in flushed.files.iter().filter(|file| !file.is_shared) {
+            directory.delete_beyond_end(file)?;
+        }
         Ok(directory)
+    }
+
+    /// A crash can come between a load's blocks and the flush that records them. They would
+    /// otherwise show in place of zeros once the file grows.
+    fn delete_beyond_end(&self, file: &StoredFile) -> Result<()> {
+        let family = self.family(&family_name(file))?;
+        let [end, limit] =
+            [file.size, MAX_FILE_BYTES].map(|size| BlockKey::new(file, block_count(size)));
+        let delete = || {
+            let mut beyond = self.rocks.raw_iterator_cf(&family);
+            beyond.seek(&*end);
+            if !beyond.valid() {
+                return beyond.status();
+            }
+            (self.rocks).delete_range_cf_opt(&family, &*end, &*limit, &unlogged())?;
+            self.rocks.flush_cf(&family)
+        };
+        delete().map_err(failure(&self.path))
     }
 
     /// Reads a directory that another process may be writing, through a copy whose table files are
@@ -123,6 +150,7 @@ impl PageDirectory {
             _membership: cache.join(),
             cache,
             cache_id: OPENED.fetch_add(1, Ordering::Relaxed),
+            listings: Listings::default(),
             cache_hits: metrics::counter!("pagewake_cache_hits_total"),
             cache_misses: metrics::counter!("pagewake_cache_misses_total"),
             newest_flush: RwLock::new(0),
@@ -141,13 +169,15 @@ impl PageDirectory {
     }
 
     /// Adds blocks, in order, as one table file. A batch and a memtable would each copy them into
-    /// fresh memory, which takes most of the time of a large write.
+    /// fresh memory, which takes most of the time of a large write. And unless the file overlaps
+    /// another, it goes to the last level, and needs no compaction.
     pub(super) fn ingest(
         &self,
         family: &Arc<BoundColumnFamily<'_>>,
-        blocks: impl ExactSizeIterator<Item = (BlockKey, Block)>,
+        blocks: impl Iterator<Item = (BlockKey, Block)>,
     ) -> Result<()> {
-        if blocks.len() == 0 {
+        let mut blocks = blocks.peekable();
+        if blocks.peek().is_none() {
             return Ok(());
         }
         let (path, options) = (self.path.join(INGESTED), options());
@@ -183,6 +213,12 @@ impl PageDirectory {
             block,
         }
     }
+}
+
+pub(super) fn unlogged() -> WriteOptions {
+    let mut options = WriteOptions::default();
+    options.disable_wal(true);
+    options
 }
 
 fn open_read_only(path: &Path, options: &Options) -> Result<Rocks, rocksdb::Error> {
@@ -236,15 +272,20 @@ fn options() -> Options {
     table.set_index_block_restart_interval(16);
     // Part of the stored format: a newer RocksDB must not change it unasked.
     table.set_format_version(6);
-    // Otherwise each table file is written again once no reader pins an older
-    // snapshot, only to zero its sequence numbers. The crate has no setter for this.
-    let mut options = Options::default()
-        .get_options_from_string("bottommost_file_compaction_delay=2592000")
-        .expect("RocksDB knows this option");
+    let mut options = Options::default();
     options.set_block_based_table_factory(&table);
+    // The crate has no setters for these. Without the delay each table file is written again once
+    // no reader pins an older snapshot, only to zero its sequence numbers. And whole keys in the
+    // index tell a reader of the file which blocks it has.
+    let mut options = options
+        .get_options_from_string(
+            "bottommost_file_compaction_delay=2592000;\
+             block_based_table_factory={index_shortening=kNoShortening}",
+        )
+        .expect("RocksDB knows these options");
     options.set_atomic_flush(true);
     options.set_compression_type(DBCompressionType::None);
-    options.set_level_zero_file_num_compaction_trigger(FLUSHES_PER_COMPACTION as i32);
+    options.set_level_zero_file_num_compaction_trigger(FLUSHES_PER_COMPACTION);
     options.set_compaction_readahead_size(READ_AHEAD_BYTES);
     // A table that went to the disk all at once would hold up the log's syncs.
     options.set_bytes_per_sync(1 << 20);

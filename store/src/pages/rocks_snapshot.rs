@@ -12,25 +12,25 @@ use pagewake_recoverylog::Bookmark;
 use pagewake_vfs::{BLOCK_BYTES, Block};
 use parking_lot::Mutex;
 use prost::Message;
-use rocksdb::{
-    BoundColumnFamily, FlushOptions, ReadOptions, SnapshotWithThreadMode, WriteBatch, WriteOptions,
-};
+use rocksdb::{BoundColumnFamily, FlushOptions, ReadOptions, SnapshotWithThreadMode, WriteBatch};
 
 use super::block_set::block_count;
 use super::families::{self, BlockKey, DEFAULT_FAMILY, family_name};
 use super::layer::Layer;
+use super::listing::Listing;
 use super::partial::{BlockSource, Remote, unfetched_bytes};
 use super::read_ahead::ReadAhead;
 use super::rocks::{
     ALWAYS_MAPPED_BYTES, FLUSHED_STATE_KEY, PageDirectory, Rocks, damage, failure, family_options,
+    unlogged,
 };
 use crate::cache::{Cache, Entry};
 use crate::error::{Error, Result};
 
 /// A flush is part of a bulk load if it appends this many blocks for each that it rewrites.
 const LOAD_APPENDS: u64 = 8;
-/// A shorter load is not worth changing RocksDB's options, which it syncs to a file.
-const PACED_LOAD_BLOCKS: u64 = 6144;
+/// Fewer appended blocks would make too many small table files.
+const MIN_INGESTED_BLOCKS: usize = 2048;
 const LARGE_BATCH_BYTES: usize = 1 << 20;
 
 struct Handles<'a> {
@@ -52,6 +52,8 @@ pub struct RocksSnapshot {
     pinned: Pinned,
     /// How many flushes came before it, since the directory was opened.
     pub(super) number: u64,
+    /// RocksDB's sequence number.
+    sequence: u64,
     files: BTreeMap<u64, StoredFile>,
     /// For each file, how many blocks the load has appended that this flush is part of.
     loaded_blocks: BTreeMap<u64, u64>,
@@ -93,6 +95,7 @@ impl RocksSnapshot {
         Ok(Self {
             pinned,
             number,
+            sequence: directory.rocks.latest_sequence_number(),
             files: (flushed.files.iter().map(|file| (file.id, file.clone()))).collect(),
             loaded_blocks: BTreeMap::new(),
             read_ahead: Mutex::default(),
@@ -134,27 +137,60 @@ impl RocksSnapshot {
         (entry.since_flush <= self.number).then_some(entry.block)
     }
 
+    pub(super) fn listing(&self) -> Option<Arc<Listing>> {
+        self.directory().listings.get(self.sequence)
+    }
+
     pub(super) fn read_one(&self, file: u64, index: u64) -> Result<Option<Block>> {
+        if index >= self.end(file) {
+            return Ok(None);
+        }
+        let direct = self
+            .listing()
+            .and_then(|tables| tables.read_one(file, index));
+        direct.map_or_else(|| self.look_up(file, index), Ok)
+    }
+
+    /// Those of the blocks that RocksDB has.
+    pub(super) fn read_many(
+        &self,
+        file: u64,
+        indexes: Range<u64>,
+    ) -> Result<VecDeque<(u64, Block)>> {
+        let indexes = self.within(file, indexes);
+        let direct = (self.listing()).and_then(|tables| tables.read_many(file, indexes.clone()));
+        direct.map_or_else(|| self.iterate(file, indexes), Ok)
+    }
+
+    /// Beyond a file's end, RocksDB can hold blocks of a state that is yet to be written.
+    pub(super) fn within(&self, file: u64, indexes: Range<u64>) -> Range<u64> {
+        indexes.start..indexes.end.min(self.end(file)).max(indexes.start)
+    }
+
+    pub(super) fn note_lookups(&self, blocks: u64) {
+        let (directory, state) = (self.directory(), (self.sequence, &*self.flushed.files));
+        (directory.listings).note_lookups(blocks, &directory.rocks, state);
+    }
+
+    fn look_up(&self, file: u64, index: u64) -> Result<Option<Block>> {
         let (directory, handles) = (self.directory(), self.pinned.borrow_dependent());
         let (Some(family), Some(file)) = (handles.families.get(&file), self.stored(file)) else {
             return Ok(None);
         };
+        self.note_lookups(1);
         let key = BlockKey::new(file, index);
         let found = (directory.rocks).get_pinned_cf_opt(family, &*key, &handles.options);
         let found = found.map_err(failure(&directory.path))?;
         found.map(|bytes| self.as_block(&bytes)).transpose()
     }
 
-    pub(super) fn read_many(
-        &self,
-        file: u64,
-        indexes: Range<u64>,
-    ) -> Result<VecDeque<(u64, Block)>> {
+    fn iterate(&self, file: u64, indexes: Range<u64>) -> Result<VecDeque<(u64, Block)>> {
         let (directory, handles) = (self.directory(), self.pinned.borrow_dependent());
         let mut blocks = VecDeque::with_capacity(indexes.clone().count());
         let (Some(family), Some(file)) = (handles.families.get(&file), self.stored(file)) else {
             return Ok(blocks);
         };
+        self.note_lookups(indexes.end - indexes.start);
         let mut options = ReadOptions::default();
         options.fill_cache(false);
         options.set_snapshot(&handles.snapshot);
@@ -233,11 +269,20 @@ impl RocksSnapshot {
         let mut current = directory.flushed.lock();
         // Fetched blocks change nothing that a reader sees, so they need not be atomic with the state.
         let is_fill = flushed.bookmark == self.flushed.bookmark && self.remote.is_some();
-        let is_ingested = |file: &StoredFile| is_fill && !file.is_shared;
+        let first_ingested = |file: &StoredFile, layer: &Layer| {
+            let end = self.end(file.id);
+            let is_load = || layer.blocks.range(end..).count() >= MIN_INGESTED_BLOCKS;
+            match file.is_shared {
+                false if is_fill => 0,
+                false if is_load() => end,
+                _ => u64::MAX,
+            }
+        };
         let changes =
             || (flushed.files.iter()).filter_map(|file| Some((file, layers.get(&file.id)?)));
-        let batched = changes().filter(|(file, _)| !is_ingested(file));
-        let blocks: usize = batched.map(|(_, layer)| layer.blocks.len()).sum();
+        let batched =
+            |(file, layer): (_, &Layer)| layer.blocks.range(..first_ingested(file, layer)).count();
+        let blocks: usize = changes().map(batched).sum();
         let mut batch = WriteBatch::with_capacity_bytes(match (blocks + 1) * (BLOCK_BYTES + 16) {
             small @ ..LARGE_BATCH_BYTES => small,
             large => large.max(ALWAYS_MAPPED_BYTES),
@@ -253,16 +298,14 @@ impl RocksSnapshot {
             }
             let family = directory.family(&family_name(file))?;
             let key = |index| BlockKey::new(file, index);
-            if is_ingested(file) {
-                let entry = |(index, block): (&u64, &Block)| (key(*index), block.clone());
-                directory.ingest(&family, layer.blocks.iter().map(entry))?;
-                continue;
-            }
+            let first_ingested = first_ingested(file, layer);
+            let entry = |(index, block): (&u64, &Block)| (key(*index), block.clone());
+            directory.ingest(&family, layer.blocks.range(first_ingested..).map(entry))?;
             let cut_off = layer.kept_blocks..self.end(file.id);
             if !cut_off.is_empty() {
                 batch.delete_range_cf(&family, &*key(cut_off.start), &*key(cut_off.end));
             }
-            for (index, block) in &layer.blocks {
+            for (index, block) in layer.blocks.range(..first_ingested) {
                 batch.put_cf(&family, &*key(*index), &block[..]);
             }
             families.extend((!file.is_shared).then_some(family));
@@ -274,9 +317,7 @@ impl RocksSnapshot {
         }
         let state = [vec![FORMAT_VERSION], flushed.encode_to_vec()].concat();
         batch.put(FLUSHED_STATE_KEY, state);
-        let mut unlogged = WriteOptions::default();
-        unlogged.disable_wal(true);
-        rocks.write_opt(batch, &unlogged).map_err(failure(path))?;
+        rocks.write_opt(batch, &unlogged()).map_err(failure(path))?;
         let families: Vec<_> = families.iter().collect();
         rocks
             .flush_cfs_opt(&families, &FlushOptions::default())
@@ -286,17 +327,13 @@ impl RocksSnapshot {
         let mut loaded_blocks = BTreeMap::new();
         let number = self.number + 1;
         *directory.newest_flush.write() = number;
-        for (file @ &StoredFile { id, .. }, layer) in changes() {
+        for (&StoredFile { id, .. }, layer) in changes() {
             if is_fill {
                 loaded_blocks.insert(id, self.loaded(id));
                 continue;
             }
             let loaded = self.loaded_after(id, layer);
             loaded_blocks.insert(id, loaded);
-            let was_paced = self.loaded(id) >= PACED_LOAD_BLOCKS;
-            if !file.is_shared && was_paced != (loaded >= PACED_LOAD_BLOCKS) {
-                directory.pace_compaction(file, !was_paced)?;
-            }
             self.update_cache(id, layer, loaded);
         }
         // Older snapshots keep their handles, and RocksDB frees the space when the last is gone.

@@ -9,11 +9,14 @@ use pagewake_proto::{
     Handoff, Patch, StoredFile,
 };
 use pagewake_recoverylog::{Bookmark, Position};
-use pagewake_vfs::{BLOCK_BYTES, Block, Blocks, Change, FileStat, View, ZERO_BLOCK, names};
+use pagewake_vfs::{
+    BLOCK_BYTES, Block, Blocks, Change, FileStat, Overlay, View, ZERO_BLOCK, names,
+};
 
 use super::block_set::{BlockSet, block_count, to_runs};
 use super::changed::{self, Changed};
 use super::layer::{Layer, MAX_FILE_BYTES};
+use super::moved_pages::{self, Edited};
 use super::rocks_snapshot::RocksSnapshot;
 use super::tail::Tail;
 use super::{copy_references, delta};
@@ -23,6 +26,8 @@ use crate::error::{Error, Result};
 const FIXED_COST: u64 = 64;
 /// A flush may grow to this multiple of its usual size.
 const MAX_FLUSH_GROWTH: usize = 4;
+/// Within that limit, it grows to this part of the store's size.
+const FLUSHES_PER_STORE: u64 = 32;
 
 #[derive(Clone, Default)]
 struct File {
@@ -101,16 +106,31 @@ impl Version {
         self.files.values().map(|file| file.size).sum()
     }
 
-    /// Small edits all over an index dirty many blocks, and soon dirty the same ones again. So
-    /// while the edits are cheap to replay, blocks gather beyond `usual_bytes`, up to a share of
-    /// the cache. A replay does not do this, since its flushes delay no commits.
+    /// Blocks gather beyond `usual_bytes`, up to a share of the cache, in two cases. A large store
+    /// would otherwise get too many small table files. And small edits all over an index dirty many
+    /// blocks, and soon dirty the same ones again, so those gather while they are cheap to replay.
+    /// A replay does not do the latter, since its flushes delay no commits.
     pub(super) fn is_flush_due(&self, usual_bytes: usize) -> bool {
         let dirty_bytes = self.dirty_blocks * BLOCK_BYTES;
+        let is_lightly_edited =
+            || self.has_recorded && self.replay_cost - self.frozen_cost < usual_bytes as u64;
         dirty_bytes >= usual_bytes
-            && (!self.has_recorded
-                || self.replay_cost - self.frozen_cost >= usual_bytes as u64
-                || dirty_bytes / MAX_FLUSH_GROWTH >= usual_bytes
-                || self.dirty_blocks as u64 >= self.on_disk.directory().cache.share_blocks())
+            && dirty_bytes
+                >= match is_lightly_edited() {
+                    true => self.largest_flush_bytes(usual_bytes),
+                    false => self.table_bytes(usual_bytes),
+                }
+    }
+
+    /// How many new blocks to write at a time.
+    pub(super) fn table_bytes(&self, usual_bytes: usize) -> usize {
+        let share = (self.total_bytes() / FLUSHES_PER_STORE) as usize;
+        share.clamp(usual_bytes, self.largest_flush_bytes(usual_bytes))
+    }
+
+    fn largest_flush_bytes(&self, usual_bytes: usize) -> usize {
+        let share = self.on_disk.directory().cache.share_blocks() as usize * BLOCK_BYTES;
+        share.clamp(usual_bytes, usual_bytes.saturating_mul(MAX_FLUSH_GROWTH))
     }
 
     pub(super) fn locate(&self, name: &str, index: u64) -> BlockLocation {
@@ -176,7 +196,7 @@ impl Version {
                 name: String::from(&*name),
                 ..FileChange::default()
             };
-            let Some(mut overlay) = overlay else {
+            let Some(overlay) = overlay else {
                 self.remove(&name);
                 change.set_action(Action::Delete);
                 recorded.push(change);
@@ -187,28 +207,7 @@ impl Version {
             }
             (change.kept_blocks, change.size) = (overlay.kept_blocks, overlay.size);
             self.start_change(&change)?;
-            change.patches.reserve_exact(overlay.blocks.len());
-            for (index, block) in overlay.blocks {
-                let origins = overlay.origins.remove(&index).unwrap_or_default();
-                let mut references = copy_references::from_origins(self, &name, origins);
-                let edits = if self.has_base(&name, index, &references)? {
-                    let old = self.base(&name, index, &references)?;
-                    delta::diff(old.as_deref().unwrap_or(&ZERO_BLOCK), &block)
-                } else {
-                    // A commit is decided by now, so it must not depend on a fetch.
-                    references.clear();
-                    delta::replace(&block)
-                };
-                if !edits.is_empty() || !references.is_empty() {
-                    change.patches.push(Patch {
-                        block: index,
-                        edits,
-                        checksum: crc32fast::hash(&block[..]),
-                        references,
-                    });
-                    self.put(&name, index, block);
-                }
-            }
+            change.patches = self.patch(&name, overlay)?;
             let size = &mut self.changing(&name).size;
             let is_resized = std::mem::replace(size, change.size) != change.size;
             if is_resized || change.kept_blocks.is_some() || !change.patches.is_empty() {
@@ -216,6 +215,60 @@ impl Version {
             }
         }
         Ok(recorded)
+    }
+
+    fn patch(&mut self, name: &str, mut overlay: Overlay) -> Result<Vec<Patch>> {
+        let (mut patches, mut rewritten) = (Vec::with_capacity(overlay.blocks.len()), Vec::new());
+        let may_have_moved = overlay.blocks.len() <= moved_pages::MAX_BLOCKS
+            && overlay.origins.is_empty()
+            && names::role(name).0 == names::Role::Database;
+        for (index, new) in overlay.blocks {
+            let origins = overlay.origins.remove(&index).unwrap_or_default();
+            let mut references = copy_references::from_origins(self, name, origins);
+            let (edits, old) = if self.has_base(name, index, &references)? {
+                let old = self.base(name, index, &references)?;
+                (
+                    delta::diff(old.as_deref().unwrap_or(&ZERO_BLOCK), &new),
+                    old,
+                )
+            } else {
+                // A commit is decided by now, so it must not depend on a fetch.
+                references.clear();
+                (delta::replace(&new), None)
+            };
+            let edited = Edited {
+                index,
+                old,
+                new,
+                edits,
+                references,
+            };
+            match may_have_moved && edited.edits.len() >= moved_pages::MIN_EDIT_BYTES {
+                true => rewritten.push(edited),
+                false => patches.extend(self.put_edited(name, edited)),
+            }
+        }
+        for edited in moved_pages::refer_to_each_other(rewritten) {
+            patches.extend(self.put_edited(name, edited));
+        }
+        Ok(patches)
+    }
+
+    /// `None` if nothing has changed.
+    fn put_edited(&mut self, name: &str, edited: Edited) -> Option<Patch> {
+        if edited.edits.is_empty() && edited.references.is_empty() {
+            return None;
+        }
+        let checksum = crc32fast::hash(&edited.new[..]);
+        // Its memory can be used again only if nothing else holds it.
+        drop(edited.old);
+        self.put(name, edited.index, edited.new);
+        Some(Patch {
+            block: edited.index,
+            edits: edited.edits,
+            checksum,
+            references: edited.references,
+        })
     }
 
     /// Applies another writer's changes. After an error this version must not be used.
@@ -519,8 +572,6 @@ impl View for Version {
 mod tests {
     use std::path::Path;
 
-    use pagewake_vfs::Overlay;
-
     use super::*;
     use crate::Cache;
 
@@ -575,6 +626,52 @@ mod tests {
         assert_eq!(flushed_blocks(&cache(1000), 8), [40; 2]);
         assert_eq!(flushed_blocks(&cache(128), 8), [32; 2]);
         assert_eq!(flushed_blocks(&cache(0), 8), [10; 2]);
+    }
+
+    #[test]
+    fn pages_that_trade_places_are_logged_once_for_each_cycle_and_replay() {
+        let rng = &mut fastrand::Rng::with_seed(1);
+        let [(mut primary, _a), (mut standby, _b)] = [(); 2].map(|()| {
+            let scratch = tempfile::tempdir().unwrap();
+            (Version::new(open(scratch.path(), &cache(0))), scratch)
+        });
+        let (mut pages, mut tail) = (Vec::<Block>::new(), Tail::new(&[]));
+        for _ in 0..40 {
+            let mut order = Vec::from_iter(0..=pages.len());
+            rng.shuffle(&mut order);
+            let cycle_starts = (0..order.len()).filter(|start| {
+                let mut cycle = std::iter::successors(Some(order[*start]), |at| Some(order[*at]));
+                cycle.find(|at| at <= start) == Some(*start)
+            });
+            let cycles = cycle_starts.count();
+            pages.push(Block::copy_of(&std::array::from_fn(|_| rng.u8(..))));
+            pages = order.iter().map(|at| pages[*at].clone()).collect();
+            pages[0].edit()[rng.usize(..BLOCK_BYTES)] ^= 1;
+            let overlay = Some(Overlay {
+                created: pages.len() == 1,
+                kept_blocks: None,
+                blocks: (0..).zip(pages.clone()).collect(),
+                origins: BTreeMap::new(),
+                size: (pages.len() * BLOCK_BYTES) as u64,
+            });
+            let name = names::MAIN.into();
+            let files = primary.record(vec![Change { name, overlay }]).unwrap();
+            let bytes: usize = files[0].patches.iter().map(|patch| patch.edits.len()).sum();
+            assert!(bytes < cycles * BLOCK_BYTES + 200, "{bytes} for {cycles}");
+            tail.add(&files[0]);
+            let commit = true;
+            standby.replay(&Changes { files, commit }).unwrap();
+        }
+        let indexes = Vec::from_iter(0..40);
+        let deferred = tail.read(names::MAIN, &indexes, |_, _| unreachable!());
+        for blocks in [deferred, standby.read_all(names::MAIN, &indexes)] {
+            let blocks = blocks.unwrap().into_iter().flatten();
+            assert!(
+                blocks
+                    .map(|block| *block)
+                    .eq(pages.iter().map(|page| **page))
+            );
+        }
     }
 
     #[test]

@@ -86,7 +86,7 @@ impl InPlace {
     pub fn release(&mut self, address: *const u8) {
         let has_it = |block: &Block| block.as_ptr_range().contains(&address);
         if let Some(at) = self.held.iter().rposition(has_it) {
-            self.held.swap_remove(at);
+            self.held.swap_remove(at).recycle();
         }
     }
 

@@ -15,8 +15,6 @@ use crate::key::Key;
 use crate::settings;
 use crate::snapshot::repository::SnapshotRepository;
 
-/// Kept for pages, the log and snapshots, or else half of what the process may open.
-const RESERVED_FILES: u64 = 1024;
 const FILES_PER_SESSION: u64 = 2;
 
 /// The sessions of all stores that this process owns.
@@ -28,7 +26,8 @@ pub struct Seat(());
 impl Seat {
     pub fn take() -> Result<Self> {
         let files = open_file_limit();
-        let seats = (files - RESERVED_FILES.min(files / 2)) / FILES_PER_SESSION;
+        // The other half is kept for pages, the log and snapshots.
+        let seats = files / 2 / FILES_PER_SESSION;
         let (taken, seat) = (SEATS.fetch_add(1, Ordering::SeqCst), Self(()));
         match taken < seats {
             true => Ok(seat),
