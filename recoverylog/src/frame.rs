@@ -1,11 +1,14 @@
 //! The bytes of a slot and of the records in it. `docs/format.md` has the layout.
 
-use bytes::{Buf, BufMut, Bytes};
+use std::cell::RefCell;
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 use lz4_flex::block::{compress_into, get_maximum_output_size};
 use pagewake_proto::record::Body;
 use pagewake_proto::{FORMAT_VERSION, Record};
 use prost::Message;
 
+use crate::buffers;
 use crate::chain::Chain;
 use crate::cipher::Cipher;
 use crate::error::Violation;
@@ -18,6 +21,7 @@ pub const MAX_RECORD_BYTES: usize = 1536 << 20;
 const RECORD_HEADER_BYTES: usize = 8;
 /// A record's position, writer and times.
 const MAX_HEAD_BYTES: usize = 42;
+const SHARED_BODIES_BYTES: usize = 32 << 10;
 /// A smaller record shares a disk block with its neighbours, so compressing it saves nothing.
 const COMPRESS_FROM_BYTES: usize = 2048;
 /// Below this, setting zstd up costs more than its smaller output saves.
@@ -29,6 +33,10 @@ const MAX_RATIO: usize = 255;
 const PLAIN: u8 = 0;
 const LZ4: u8 = 1;
 const ZSTD: u8 = 2;
+/// A batch of this many small records is compressed as a whole.
+const COMPRESS_TOGETHER_FROM: usize = 32;
+/// Starts such a payload. No record has this length.
+const TOGETHER: [u8; 4] = [0; 4];
 /// Added to a slot's [`Part`].
 const ENCRYPTED: u8 = 128;
 
@@ -142,15 +150,33 @@ pub fn decode_slot(mut bytes: Bytes) -> Result<(SlotHeader, Bytes), SlotError> {
 pub struct Prepared {
     /// Without its files, which the chain does not look at.
     pub record: Record,
-    body: Vec<u8>,
+    body: Bytes,
+}
+
+thread_local! {
+    /// Small bodies share allocations. Another thread frees them, which takes this one's lock in
+    /// the allocator.
+    static BODIES: RefCell<BytesMut> = RefCell::default();
 }
 
 impl Prepared {
     /// Frees the body's many small allocations here: on another thread that slows the allocator.
     pub fn new(mut record: Record) -> Self {
         let body_bytes = record.body.as_ref().map_or(0, Body::encoded_len);
-        let mut body = Vec::with_capacity(body_bytes + MAX_HEAD_BYTES);
-        record.body.iter().for_each(|found| found.encode(&mut body));
+        let share = |bodies: &RefCell<BytesMut>| {
+            let bodies = &mut *bodies.borrow_mut();
+            if !bodies.try_reclaim(body_bytes) {
+                *bodies = BytesMut::with_capacity(SHARED_BODIES_BYTES);
+            }
+            record.body.iter().for_each(|found| found.encode(bodies));
+            bodies.split().freeze()
+        };
+        let shared = (body_bytes < COMPRESS_FROM_BYTES).then(|| BODIES.try_with(share).ok());
+        let body = shared.flatten().unwrap_or_else(|| {
+            let mut own = Vec::with_capacity(body_bytes + MAX_HEAD_BYTES);
+            record.body.iter().for_each(|found| found.encode(&mut own));
+            own.into()
+        });
         if let Some(Body::Changes(changes)) = &mut record.body {
             changes.files = Vec::new();
         }
@@ -174,7 +200,7 @@ pub fn put_record(
     record: &Record,
 ) -> Result<(), Violation> {
     let prepared = &mut Prepared::new(record.clone());
-    put_prepared(payload, chain, prepared, Compression::Fast)
+    put_prepared(payload, chain, prepared, Some(Compression::Fast))
 }
 
 /// As [`put_record`]. This uses up the body.
@@ -182,7 +208,7 @@ pub fn put_prepared(
     payload: &mut Vec<u8>,
     chain: &mut Chain,
     Prepared { record, body }: &mut Prepared,
-    compression: Compression,
+    compression: Option<Compression>,
 ) -> Result<(), Violation> {
     let start = payload.len();
     // A message is the concatenation of its fields, in any order.
@@ -190,17 +216,22 @@ pub fn put_prepared(
         body: None,
         ..*record
     };
-    let mut plain = std::mem::take(body);
-    head.encode(&mut plain).map_err(malformed)?;
-    if plain.len() > MAX_RECORD_BYTES {
+    let body = std::mem::take(body);
+    if body.len() + head.encoded_len() > MAX_RECORD_BYTES {
         return Err(malformed("it is too large"));
     }
     payload.put_bytes(0, RECORD_HEADER_BYTES);
-    if plain.len() < COMPRESS_FROM_BYTES {
-        payload.put_u8(PLAIN);
-        payload.put_slice(&plain);
-    } else {
-        put_compressed(payload, &plain, compression)?;
+    match compression.filter(|_| body.len() >= COMPRESS_FROM_BYTES) {
+        Some(compression) => {
+            let mut plain = Vec::from(body);
+            head.encode(&mut plain).map_err(malformed)?;
+            put_compressed(payload, &plain, compression)?;
+        }
+        None => {
+            payload.put_u8(PLAIN);
+            payload.put_slice(&body);
+            head.encode(payload).map_err(malformed)?;
+        }
     }
     let (header, stored) = payload[start..].split_at_mut(RECORD_HEADER_BYTES);
     let checksum = chain.checksum_of(stored);
@@ -233,6 +264,38 @@ fn put_compressed(
     Ok(())
 }
 
+/// Small commits have much in common with each other, and little within themselves.
+pub fn are_compressed_together(records: &[Prepared]) -> bool {
+    let bytes: usize = records.iter().map(Prepared::body_bytes).sum();
+    records.len() >= COMPRESS_TOGETHER_FROM && bytes < records.len() * COMPRESS_FROM_BYTES
+}
+
+/// Compresses the payload that starts at `start`, unless that would gain nothing.
+pub fn compress_payload(bytes: &mut Vec<u8>, start: usize) {
+    let plain_bytes = bytes.len() - start;
+    let mut packed = buffers::take(plain_bytes);
+    let length = zstd::bulk::Compressor::new(ZSTD_LEVEL)
+        .and_then(|mut zstd| zstd.compress_to_buffer(&bytes[start..], &mut packed));
+    if length.is_ok_and(|length| (length + 8..=length * MAX_RATIO).contains(&plain_bytes)) {
+        bytes.truncate(start);
+        bytes.put_slice(&TOGETHER);
+        bytes.put_u32_le(plain_bytes as u32);
+        bytes.put_slice(&packed);
+    }
+    buffers::give_back(packed);
+}
+
+/// The records of a payload, whether or not it is compressed as a whole.
+pub fn expand_payload(payload: Bytes) -> Result<Bytes, Violation> {
+    let Some(compressed) = payload.strip_prefix(&TOGETHER) else {
+        return Ok(payload);
+    };
+    match decompress(ZSTD, compressed)? {
+        records if records.is_empty() => Err(malformed("it has no records")),
+        records => Ok(records.into()),
+    }
+}
+
 /// Takes the next record off a payload and moves `chain` past it.
 pub fn take_record(payload: &mut Bytes, chain: &mut Chain) -> Result<Record, Violation> {
     let length = payload.try_get_u32_le().map_err(malformed)? as usize;
@@ -249,18 +312,19 @@ pub fn take_record(payload: &mut Bytes, chain: &mut Chain) -> Result<Record, Vio
 fn decode_record(mut stored: &[u8]) -> Result<Record, Violation> {
     match stored.try_get_u8().map_err(malformed)? {
         PLAIN => Record::decode(stored).map_err(malformed),
-        method @ (LZ4 | ZSTD) => {
-            let plain_bytes = stored.try_get_u32_le().map_err(malformed)? as usize;
-            if plain_bytes > MAX_RECORD_BYTES.min(stored.len() * MAX_RATIO) {
-                return Err(malformed("it claims an impossible size"));
-            }
-            let plain = match method {
-                LZ4 => lz4_flex::decompress(stored, plain_bytes).map_err(malformed)?,
-                _ => zstd::bulk::decompress(stored, plain_bytes).map_err(malformed)?,
-            };
-            Record::decode(plain.as_slice()).map_err(malformed)
-        }
+        method @ (LZ4 | ZSTD) => Record::decode(&*decompress(method, stored)?).map_err(malformed),
         _ => Err(malformed("unknown compression")),
+    }
+}
+
+fn decompress(method: u8, mut stored: &[u8]) -> Result<Vec<u8>, Violation> {
+    let plain_bytes = stored.try_get_u32_le().map_err(malformed)? as usize;
+    if plain_bytes > MAX_RECORD_BYTES.min(stored.len() * MAX_RATIO) {
+        return Err(malformed("it claims an impossible size"));
+    }
+    match method {
+        LZ4 => lz4_flex::decompress(stored, plain_bytes).map_err(malformed),
+        _ => zstd::bulk::decompress(stored, plain_bytes).map_err(malformed),
     }
 }
 
@@ -289,7 +353,13 @@ mod tests {
     /// The record as it is stored, after a check that it reads back.
     fn stored(record: &Record, compression: Compression) -> Vec<u8> {
         let (mut payload, prepared) = (Vec::new(), &mut Prepared::new(record.clone()));
-        put_prepared(&mut payload, &mut Chain::default(), prepared, compression).unwrap();
+        put_prepared(
+            &mut payload,
+            &mut Chain::default(),
+            prepared,
+            Some(compression),
+        )
+        .unwrap();
         let read = take_record(&mut payload.clone().into(), &mut Chain::default());
         assert_eq!(read.as_ref(), Ok(record));
         payload.split_off(RECORD_HEADER_BYTES)
@@ -310,6 +380,21 @@ mod tests {
         assert_eq!(stored(&digits(100), Compression::Small)[0], PLAIN);
         let uniform = record("a".repeat(1 << 20));
         assert_eq!(stored(&uniform, Compression::Small)[0], LZ4);
+    }
+
+    #[test]
+    fn a_payload_is_compressed_only_if_it_shrinks_within_the_ratio() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let noise = Vec::from_iter((0..9000).map(|_| random.u8(..)));
+        let text = digits(9000).encode_to_vec();
+        for (payload, shrinks) in [(text, true), (noise, false), (vec![1; 1 << 20], false)] {
+            let mut bytes = [b"head", &*payload].concat();
+            compress_payload(&mut bytes, 4);
+            let stored = Bytes::from(bytes).split_off(4);
+            assert_eq!(stored.len() < payload.len(), shrinks);
+            assert_eq!(expand_payload(stored.clone()), Ok(payload.into()));
+            assert_eq!(expand_payload(stored.slice(..99)).is_err(), shrinks);
+        }
     }
 
     #[test]

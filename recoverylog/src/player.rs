@@ -16,7 +16,7 @@ use crate::ids::Slot;
 
 pub struct Played {
     pub record: Record,
-    /// What the record takes up in the log.
+    /// What the record takes up in the log, or its share of records that are compressed together.
     pub stored_bytes: usize,
     /// Set if the record ends its slot, so that a later player can resume after it.
     pub bookmark: Option<Bookmark>,
@@ -32,6 +32,8 @@ pub struct Player {
     fetched: VecDeque<Bytes>,
     /// The records of the current slot that have not been played.
     payload: Bytes,
+    /// What those take up in the log.
+    stored_bytes: usize,
     /// The parts so far of a large record.
     unfinished: Option<Vec<u8>>,
     must_hand_off: bool,
@@ -54,6 +56,7 @@ impl Player {
             unproven: !bookmark.is_start(),
             fetched: VecDeque::new(),
             payload: Bytes::new(),
+            stored_bytes: 0,
             unfinished: None,
             must_hand_off: false,
             goal: None,
@@ -128,9 +131,11 @@ impl Player {
             return Err(self.broken(self.tip.slot, Violation::StrayPart));
         }
         self.tip.chain = chain;
+        let stored_bytes = self.stored_bytes * (before - self.payload.len()) / before;
+        self.stored_bytes -= stored_bytes;
         Ok(Some(Played {
             record,
-            stored_bytes: before - self.payload.len(),
+            stored_bytes,
             bookmark: self.payload.is_empty().then_some(self.tip),
         }))
     }
@@ -180,7 +185,7 @@ impl Player {
         match (header.part, self.unfinished.take()) {
             (Part::Whole, voided) => {
                 self.must_hand_off |= voided.is_some();
-                self.payload = payload;
+                self.enter_payload(slot, payload)?;
             }
             (Part::First, voided) => {
                 self.must_hand_off |= voided.is_some();
@@ -192,7 +197,7 @@ impl Player {
             }
             (Part::Last, Some(mut parts)) => {
                 parts.extend_from_slice(&payload);
-                self.payload = parts.into();
+                self.enter_payload(slot, parts.into())?;
             }
             (Part::Middle | Part::Last, None) => {
                 return Err(self.broken(slot, Violation::StrayPart));
@@ -201,6 +206,12 @@ impl Player {
         self.tip.store = header.store;
         self.tip.slot = slot;
         self.tip.slot_checksum = checksum;
+        Ok(())
+    }
+
+    fn enter_payload(&mut self, slot: Slot, payload: Bytes) -> Result<()> {
+        self.stored_bytes = payload.len();
+        self.payload = frame::expand_payload(payload).map_err(|why| self.broken(slot, why))?;
         Ok(())
     }
 

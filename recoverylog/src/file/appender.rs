@@ -121,6 +121,7 @@ impl Appender {
         // Written only once the next segment exists. The marker is how a reader notices its loss.
         if let Some(full) = &mut self.segment {
             full.write_frame(fs, &[], 0)?;
+            full.uncache();
         }
         Ok(fresh)
     }

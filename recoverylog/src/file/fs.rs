@@ -33,6 +33,8 @@ pub trait FsFile: Send + Sync {
     fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
     fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
+    /// Says that the file is unlikely to be read, so that its memory goes to better use.
+    fn uncache(&self) {}
 
     /// Page by page: after one large write the kernel keeps large folios, which slow every sync.
     fn write_zeros(&self, range: Range<u64>) -> io::Result<()> {
@@ -153,5 +155,10 @@ impl FsFile for File {
 
     fn sync(&self) -> io::Result<()> {
         self.sync_data()
+    }
+
+    #[cfg(target_os = "linux")]
+    fn uncache(&self) {
+        let _ = rustix::fs::fadvise(self, 0, None, rustix::fs::Advice::DontNeed);
     }
 }

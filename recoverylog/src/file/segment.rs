@@ -324,6 +324,10 @@ impl Segment {
         self.file.sync().map_err(LogError::io("sync", &self.path))
     }
 
+    pub fn uncache(&self) {
+        self.file.uncache();
+    }
+
     pub fn damaged(&self, what: &str) -> LogError {
         let (slot, path, offset) = (self.next, self.path.display(), self.offset);
         LogError::damaged(format!("slot {slot} ({path}, byte {offset})"), what)

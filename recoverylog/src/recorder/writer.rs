@@ -49,7 +49,8 @@ impl Writer {
     pub fn seal(&self, mut tip: Bookmark, mut records: Vec<Prepared>) -> Result<Batch> {
         let max_bytes: usize = records.iter().map(Prepared::max_stored_bytes).sum();
         let mut whole = buffers::take(SLOT_HEADER_BYTES + max_bytes + Cipher::OVERHEAD_BYTES);
-        let compression = self.backend.compression();
+        let are_together = frame::are_compressed_together(&records);
+        let compression = (!are_together).then(|| self.backend.compression());
         whole.resize(SLOT_HEADER_BYTES, 0);
         for record in &mut records {
             frame::put_prepared(&mut whole, &mut tip.chain, record, compression).map_err(
@@ -58,6 +59,9 @@ impl Writer {
                     LogError::Bug(format!("cannot log position {position}: {violation}"))
                 },
             )?;
+        }
+        if are_together {
+            frame::compress_payload(&mut whole, SLOT_HEADER_BYTES);
         }
         let (mut slots, mut stored_bytes) = (VecDeque::new(), 0);
         let keyring = self.backend.keyring();
