@@ -133,6 +133,8 @@ function connect(Driver, store, settings, options) {
   const open = explained(() => new Driver(uri(store, settings), withTimeout), findCause);
   const database = open();
   const prepare = database.prepare.bind(database);
+  // This is safe because every error is confirmed.
+  prepare("PRAGMA pagewake_group_commit = ON");
   // SQLite runs this PRAGMA as it prepares it, which better-sqlite3 allows even during an iteration.
   return explainErrors(database, findCause, () => prepare("PRAGMA pagewake_confirm"));
 }

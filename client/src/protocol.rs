@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::failure::Failure;
 
 /// Changes with any message. Both sides must have the same.
-pub const VERSION: u16 = 2;
+pub const VERSION: u16 = 3;
 /// More than SQLite can attach.
 pub const MAX_SLOTS: usize = 128;
 /// The blocks in one message. It is a multiple of the blocks in any page.
@@ -123,8 +123,8 @@ pub struct Begin {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Turn {
     pub is_in_wal_mode: bool,
-    /// The connection could copy what it reads to a file outside the store.
-    pub may_copy_out: bool,
+    /// The transaction may read commits that are still on their way to the log.
+    pub may_read_ahead: bool,
     /// How long it has been trying, which gives its place in the queue.
     pub waited: Duration,
     pub patience: Duration,

@@ -136,6 +136,17 @@ pub fn send(stream: &UnixStream, mut bytes: &[u8], file: Option<BorrowedFd<'_>>)
     Ok(())
 }
 
+/// Whether a read would return at once.
+pub fn is_readable(stream: &UnixStream) -> bool {
+    let mut watched = libc::pollfd {
+        fd: stream.as_raw_fd(),
+        events: libc::POLLIN,
+        revents: 0,
+    };
+    // SAFETY: it is given one valid entry.
+    unsafe { libc::poll(&raw mut watched, 1, 0) != 0 }
+}
+
 /// Receives some bytes, and the descriptor that came with them.
 pub fn receive(stream: &UnixStream, buffer: &mut [u8]) -> Result<(usize, Option<File>)> {
     let (part, mut attached) = ((buffer.as_mut_ptr(), buffer.len()), rights(-1));

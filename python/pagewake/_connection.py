@@ -28,6 +28,8 @@ class Connection(sqlite3.Connection):
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             load()
             super().__init__(*arguments, **keywords)
+            # This is safe because every error is confirmed.
+            sqlite3.Cursor(self).execute("PRAGMA pagewake_group_commit = ON").close()
 
         def cursor(self, factory: Any = sqlite3.Cursor) -> sqlite3.Cursor:
             is_class = isinstance(factory, type)

@@ -81,7 +81,7 @@ impl State {
     fn turn(&self, session: &Session, patience: Duration) -> protocol::Turn {
         protocol::Turn {
             is_in_wal_mode: self.has_wal(session),
-            may_copy_out: self.may_copy_out,
+            may_read_ahead: session.groups_commits && !self.may_copy_out,
             waited: (self.refused).map_or(Duration::ZERO, |(first, _)| first.elapsed()),
             patience,
         }

@@ -137,7 +137,7 @@ impl Session {
         let index = self.open(name)?;
         let turn = protocol::Turn {
             is_in_wal_mode: false,
-            may_copy_out: false,
+            may_read_ahead: false,
             waited: Duration::ZERO,
             patience: Duration::from_secs(1),
         };
@@ -181,6 +181,19 @@ impl Session {
                     .map_or_else(|| self.confirm_all(), Err)?;
                 Answer::Text("ok".into())
             }
+            ("group_commit", [] | [_]) => {
+                match arguments
+                    .first()
+                    .map(|value| value.to_lowercase())
+                    .as_deref()
+                {
+                    Some("1" | "true" | "yes" | "on") => self.groups_commits = true,
+                    Some("0" | "false" | "no" | "off") => self.groups_commits = false,
+                    Some(_) => return refuse("pagewake_group_commit is ON or OFF".into()),
+                    None => {}
+                }
+                Answer::Integer(self.groups_commits.into())
+            }
             ("wait", _) => match self.parse_wait(arguments) {
                 Some(reach) => Answer::Integer(self.position(reach)?),
                 None => {
@@ -194,7 +207,8 @@ impl Session {
             _ => {
                 let all = Answer::NAMES.join(", pagewake_");
                 return refuse(format!(
-                    "there is no PRAGMA pagewake_{name}: there are pagewake_{all}, pagewake_confirm"
+                    "there is no PRAGMA pagewake_{name}: there are pagewake_{all}, \
+                     pagewake_confirm, pagewake_group_commit"
                 ));
             }
         })

@@ -27,6 +27,9 @@ pub struct Session {
     /// Why the last wire was lost.
     pub(super) loss: &'static str,
     pub(crate) has_super_journal: bool,
+    /// Writers may build on commits that the log lacks. SQLite reports their errors even if those
+    /// commits are then lost, so this is only for a caller that confirms each error.
+    pub(crate) groups_commits: bool,
     /// Commits do not wait for the log.
     pub(crate) is_pipelining: bool,
     pub(crate) last_commit: Option<Pipelined>,
@@ -48,6 +51,7 @@ impl Session {
             slots: slots.map_or_else(Vec::new, |slots| *slots),
             loss: FAILED,
             has_super_journal: false,
+            groups_commits: link.settings.is_supervised,
             is_pipelining: false,
             last_commit: None,
             is_in_doubt: false,
@@ -202,6 +206,9 @@ impl Session {
 
     pub(super) fn ask(&mut self, request: &Request) -> Result<Reply> {
         self.send(request, &[])?;
+        self.wire
+            .iter_mut()
+            .for_each(|wire| wire.channel.expect_soon());
         self.receive(false)
     }
 

@@ -137,6 +137,7 @@ fn introduce(registry: &Registry, node: Node, settings: &Settings) -> Result<Opt
 impl Session {
     fn serve(&mut self, channel: &mut Channel) -> io::Result<()> {
         loop {
+            channel.expect_soon();
             if !channel.wait()? {
                 self.rest();
                 continue;

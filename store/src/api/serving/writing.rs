@@ -126,7 +126,7 @@ impl Session {
             })?;
             guest.seal_commits().map_err(failure)?;
             let observed = feed.last_change(&name);
-            if turn.may_copy_out {
+            if !turn.may_read_ahead {
                 primary.wait_to_read(observed)?;
             }
             Ok(Grant {
@@ -139,8 +139,8 @@ impl Session {
         taken.inspect_err(|_| slot.release(locking.floor))
     }
 
-    /// A statement that fails has read the commits before it, and SQLite reports its error whatever
-    /// becomes of those. So such a client builds on unacknowledged commits only while the log moves.
+    /// A statement that fails waits for the commits that it has read, and SQLite would ignore a
+    /// timeout there. So such a client builds on unacknowledged commits only while the log moves.
     fn wait_out_stall(&self, local: &Local) -> Result<()> {
         let primary = &local.open.primary;
         let usual = Duration::from_micros(self.registry.commit_micros.load(Ordering::Relaxed));

@@ -62,6 +62,7 @@ def work(worker, seed):
         try:
             if db is None or rng.random() < 0.1:
                 db = connect("s", "log=file://log")
+                db.execute(f"PRAGMA pagewake_group_commit = {rng.randrange(2)}")
             outcome, seen = transact(db, name, rng)
         except sqlite3.OperationalError as error:
             is_sure = "locked" in str(error) or "Nothing was changed" in last_error()

@@ -168,6 +168,8 @@ def writers_share_appends_and_take_fair_turns(log):
 
         def write(writer, mode=mode, uri=uri):
             own = connect(mode, uri)
+            assert one(own, "PRAGMA pagewake_group_commit") == "0"
+            assert one(own, "PRAGMA pagewake_group_commit = ON") == "1"
             while one(own, "SELECT count(*) FROM t") < 240:
                 own.executescript(f"BEGIN; INSERT INTO t VALUES ({writer}); COMMIT")
 
@@ -186,6 +188,7 @@ def a_silent_log_holds_up_no_reader_and_shows_nobody_a_commit(log):
     uri = f"log={log}&lease=10m"
     db, impatient = connect("s", uri), connect("s", f"{uri}&commit_timeout=200ms")
     db.executescript("CREATE TABLE t (n UNIQUE); INSERT INTO t VALUES (1)")
+    impatient.execute("PRAGMA pagewake_group_commit = ON")
     input("STOP\n")
 
     def write():

@@ -34,6 +34,26 @@ fn commits_survive_sigkill_and_the_loss_of_the_directory() {
 }
 
 #[test]
+fn no_error_stems_from_a_commit_that_is_then_lost() {
+    let sandbox = Sandbox::new();
+    let store = pagewake::Store::builder(sandbox.path("s")).open().unwrap();
+    let mut client = shell(&sandbox, ".open file:s/main.db?vfs=pagewake");
+    converse(&mut client, "CREATE TABLE t (n UNIQUE)");
+    let mut connection = store.connect().unwrap();
+    let txn = connection.begin().unwrap();
+    txn.execute("INSERT INTO t VALUES (1)", []).unwrap();
+    let held = txn.start_commit_held().unwrap();
+    writeln!(client.stdin.as_mut().unwrap(), "INSERT INTO t VALUES (1);").unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    drop((held, connection, store));
+    let output = client.wait_with_output().unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(!errors.contains("UNIQUE"), "{errors}");
+    let rows = sandbox.ok(&["sql", "s", "SELECT count(*) FROM t"]);
+    assert_eq!(rows == "1\n", errors.is_empty(), "{rows}: {errors}");
+}
+
+#[test]
 fn no_journal_reaches_the_log() {
     let sandbox = Sandbox::new();
     let mut writer = shell(&sandbox, OPEN);
