@@ -2,12 +2,18 @@
 
 use serde_json::{Map, Value};
 
-const BARS: [(&str, &str); 10] = [
+const BARS: [(&str, &str); 13] = [
     ("commit_pipelined", "Pipelined commits"),
+    (
+        "commit_pipelined_vs_unsynced",
+        "The same, over unsynced SQLite",
+    ),
     ("nats_pipelined", "Pipelined commits, on NATS"),
     ("commit_threads", "Commits from eight threads"),
     ("commit_awaited", "Awaited commits"),
     ("wal_mode", "Awaited commits, WAL mode"),
+    ("commit_extension", "Awaited commits, extension"),
+    ("orders", "TPC-C-like mix, extension"),
     ("bulk_load", "Bulk load"),
     ("point_read", "Point reads, cached"),
     ("point_read_large", "Point reads, 10 × the cache"),

@@ -4,11 +4,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::harness::{Bench, Group, peak_megabytes, scratch, seconds};
+use crate::harness::{Bench, Group, peak_megabytes, run, scratch, seconds};
 use crate::work::{Kind, Work, library_command};
 use crate::{etl, store};
 
 pub const LONG: &[Group] = &[("growth", growth)];
+
+/// Before a work's name, it asks for plain SQLite's form of that work.
+const PLAIN: &str = "plain-";
 
 fn works() -> impl Iterator<Item = &'static Work> {
     store::WORKS.iter().chain(etl::WORKS)
@@ -19,11 +22,28 @@ fn growth(bench: &mut Bench) -> Result<()> {
         let (rows, few, many) = (bench.scaled(work.rows), scratch()?, scratch()?);
         (work.prepare)(few.path(), rows)?;
         (work.prepare)(many.path(), 10 * rows)?;
-        let [short, small, long, large] = bench.medians(|| {
+        let plain_seconds = |prepared: &Path, rows| match work.plain {
+            Some(_) => {
+                let (name, empty) = (format!("{PLAIN}{}", work.name), scratch()?);
+                let mut command = library_command(&name, rows, prepared, empty.path())?;
+                seconds(|| run(&mut command).map(drop))
+            }
+            None => Ok(0.0),
+        };
+        let [short, small, long, large, plain_short, plain_long] = bench.medians(|| {
             let (short, small) = measure(work, few.path(), rows)?;
+            let plain_short = plain_seconds(few.path(), rows)?;
             let (long, large) = measure(work, many.path(), 10 * rows)?;
-            Ok([short, small, long, large])
+            let plain_long = plain_seconds(many.path(), 10 * rows)?;
+            Ok([short, small, long, large, plain_short, plain_long])
         })?;
+        if work.plain.is_some() {
+            bench.report(
+                &format!("growth_{}_sqlite", work.name),
+                plain_long / plain_short,
+                format_args!("plain SQLite: {plain_long:.2} s, and {plain_short:.2} s"),
+            );
+        }
         bench.report(
             &format!("growth_{}_time", work.name),
             long / short,
@@ -59,6 +79,7 @@ pub fn work_here(arguments: &[String]) -> Result<()> {
         anyhow::bail!("--work takes a name, a count and two directories");
     };
     let work = works().find_map(|work| match work.kind {
+        _ if name.strip_prefix(PLAIN) == Some(work.name) => work.plain,
         Kind::Library(run) if work.name == name => Some(run),
         _ => None,
     });

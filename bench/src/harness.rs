@@ -1,6 +1,6 @@
 //! Rounds, medians and the report.
 
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -109,6 +109,27 @@ pub fn run(command: &mut Command) -> Result<String> {
         String::from_utf8_lossy(&output.stderr)
     );
     Ok(String::from_utf8(output.stdout)?)
+}
+
+/// A program that runs until this is dropped.
+pub struct Running(Child);
+
+impl Running {
+    pub fn start(command: &mut Command) -> std::io::Result<Self> {
+        let quiet = command.stdout(Stdio::null()).stderr(Stdio::null());
+        quiet.spawn().map(Self)
+    }
+
+    pub fn check(&mut self) -> Result<()> {
+        ensure!(self.0.try_wait()?.is_none(), "a rival has ended early");
+        Ok(())
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
 }
 
 /// Runs this program as a child, and returns its peak resident memory.

@@ -7,10 +7,10 @@
 mod chart;
 mod cold;
 mod etl;
+mod extension;
 mod growth;
 mod harness;
 mod network;
-mod processes;
 mod store;
 mod work;
 
@@ -26,7 +26,7 @@ use crate::harness::{AS_COMMAND, Bench, Group, write_peak_memory};
 const USUAL: &[&[Group]] = &[
     store::GROUPS,
     network::GROUPS,
-    processes::GROUPS,
+    extension::GROUPS,
     cold::GROUPS,
     etl::GROUPS,
     etl::compare::GROUPS,
@@ -56,7 +56,7 @@ struct Arguments {
     /// Does one piece of the work of the group `growth`
     #[arg(long, hide = true, num_args = 4)]
     work: Option<Vec<String>>,
-    /// Is one process of the group `processes`, on this database
+    /// Is one process that uses the extension, or plain SQLite, on this database
     #[arg(long, hide = true)]
     worker: Option<String>,
     /// Runs one node of a consumer: its source, its directory and its number of shards
@@ -76,7 +76,7 @@ fn main() -> Result<ExitCode> {
         return write_peak_memory().map(|()| ExitCode::SUCCESS);
     }
     if let Some(place) = arguments.worker {
-        return processes::work(&place).map(|()| ExitCode::SUCCESS);
+        return extension::work(&place).map(|()| ExitCode::SUCCESS);
     }
     if let Some(node) = arguments.consumer_node {
         return network::consumer::node_here(&node).map(|()| ExitCode::SUCCESS);

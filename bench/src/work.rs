@@ -11,11 +11,15 @@ pub struct Work {
     pub rows: u64,
     pub prepare: fn(&Path, u64) -> Result<()>,
     pub kind: Kind,
+    /// The same work on plain SQLite, if it has any such.
+    pub plain: Option<Run>,
 }
+
+pub type Run = fn(&Path, &Path, u64) -> Result<()>;
 
 /// The part that is measured. It is given the prepared directory and an empty one.
 pub enum Kind {
-    Library(fn(&Path, &Path, u64) -> Result<()>),
+    Library(Run),
     Command(fn(&Path, &Path) -> Result<Command>),
 }
 

@@ -31,6 +31,7 @@ pub const WORKS: &[Work] = &[Work {
     rows: ROWS,
     prepare: fill_sqlite,
     kind: Kind::Command(|filled, empty| sync(filled.join(SQLITE_SOURCE), empty)),
+    plain: Some(|filled, empty, _| insert_select(&filled.join(SQLITE_SOURCE), empty)),
 }];
 
 const ROWS: u64 = 1_000_000;
@@ -182,19 +183,21 @@ fn fill_sqlite(directory: &Path, rows: u64) -> Result<()> {
     ))?)
 }
 
+fn insert_select(source: &Path, directory: &Path) -> Result<()> {
+    let connection = plain(directory)?;
+    connection.execute("ATTACH ? AS source", [source.to_string_lossy()])?;
+    Ok(connection.execute_batch(&format!(
+        "{SQLITE_TABLE}; INSERT INTO events SELECT * FROM source.events"
+    ))?)
+}
+
 fn from_sqlite(bench: &mut Bench) -> Result<()> {
     let (rows, directory) = (bench.scaled(ROWS), scratch()?);
     let source = directory.path().join(SQLITE_SOURCE);
     fill_sqlite(directory.path(), rows)?;
     let theirs = || {
         let directory = scratch()?;
-        let taken = seconds(|| {
-            let connection = plain(directory.path())?;
-            connection.execute("ATTACH ? AS source", [source.to_string_lossy()])?;
-            Ok(connection.execute_batch(&format!(
-                "{SQLITE_TABLE}; INSERT INTO events SELECT * FROM source.events"
-            ))?)
-        })?;
+        let taken = seconds(|| insert_select(&source, directory.path()))?;
         expect_rows(&plain(directory.path())?, rows).map(|()| taken)
     };
     let [sqlite, ours] = bench.medians(|| Ok([theirs()?, sync_seconds(&source, rows)?]))?;

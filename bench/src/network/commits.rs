@@ -6,6 +6,7 @@ use pagewake_recoverylog::runtime::block_on;
 use pagewake_tests::network::{Nats, NatsClient};
 use serde_json::json;
 
+use super::dqlite::Dqlite;
 use crate::harness::{Bench, rate, scratch};
 use crate::store::workload::{
     INDEX, INSERT, Rows, TABLE, expect_rows, insert, pipelined_rate, plain,
@@ -37,6 +38,20 @@ pub fn commits(bench: &mut Bench) -> Result<()> {
         Ok([awaited, bare_publishes(&client, count, bytes as usize)?])
     })?;
     bench.compare("nats_awaited", awaited, "bare publish", bare);
+    let mut committed = (count + pipelined_count) * bench.rounds as u64;
+    match Dqlite::start()? {
+        Some(mut dqlite) => {
+            let [ours, theirs] = bench.medians(|| {
+                Ok([
+                    self::awaited(&store, &mut rows, count)?,
+                    dqlite.commits(count)?,
+                ])
+            })?;
+            bench.compare("nats_vs_dqlite", ours, "dqlite", theirs);
+            committed += count * bench.rounds as u64;
+        }
+        None => println!("nats_vs_dqlite: NOT RUN, since dqlite-demo is not installed"),
+    }
     let [sqlite, pipelined] = bench.medians(|| {
         let sqlite = local_sqlite(count * 4)?;
         let pipelined = pipelined_rate(&store, &mut rows, pipelined_count)?;
@@ -45,10 +60,7 @@ pub fn commits(bench: &mut Bench) -> Result<()> {
         Ok([sqlite, pipelined])
     })?;
     bench.compare("nats_pipelined", pipelined, "local SQLite", sqlite);
-    expect_rows(
-        &*store.connect()?,
-        (count + pipelined_count) * bench.rounds as u64,
-    )?;
+    expect_rows(&*store.connect()?, committed)?;
     Ok(store.close()?)
 }
 

@@ -2,6 +2,7 @@
 
 mod commits;
 pub mod consumer;
+mod dqlite;
 mod takeover;
 
 use crate::harness::Group;

@@ -18,10 +18,10 @@ pub fn commits(bench: &mut Bench) -> Result<()> {
     let [bare, sqlite, awaited, wal, sqlite_threads, threads] = bench.medians(|| {
         Ok([
             bare_syncs(count)?,
-            sqlite_commits(count, 1)?,
+            sqlite_commits(count, 1, "FULL")?,
             awaited_commits(count, 1, "DELETE")?,
             awaited_commits(count, 1, "WAL")?,
-            sqlite_commits(count, THREADS)?,
+            sqlite_commits(count, THREADS, "FULL")?,
             awaited_commits(count * 4, THREADS, "DELETE")?,
         ])
     })?;
@@ -34,15 +34,29 @@ pub fn commits(bench: &mut Bench) -> Result<()> {
     );
     bench.compare("commit_threads", threads, "SQLite", sqlite_threads);
     bench.compare("wal_mode", wal, "SQLite", sqlite);
-    let [sqlite, pipelined, log_bytes] = bench.medians(|| {
+    let [sqlite, unsynced, pipelined, log_bytes] = bench.medians(|| {
         let (rate, log_bytes) = pipelined_commits(pipelined_count)?;
-        Ok([sqlite_commits(count, 1)?, rate, log_bytes])
+        let unsynced = sqlite_commits(pipelined_count, 1, "OFF")?;
+        Ok([sqlite_commits(count, 1, "FULL")?, unsynced, rate, log_bytes])
     })?;
     bench.compare("commit_pipelined", pipelined, "SQLite", sqlite);
+    bench.compare(
+        "commit_pipelined_vs_unsynced",
+        pipelined,
+        "SQLite with synchronous=OFF",
+        unsynced,
+    );
     bench.report(
         "commit_log_bytes",
         log_bytes,
         "bytes of log per pipelined commit",
+    );
+    let (store, _directory) = new_store("DELETE")?;
+    insert(&*store.connect()?, &mut Rows::new(0), count)?;
+    bench.report(
+        "commit_log_bytes_awaited",
+        store.counters().log_bytes as f64 / count as f64,
+        "bytes of log per awaited commit",
     );
     Ok(())
 }
@@ -114,13 +128,16 @@ fn in_threads<C: Send>(
     })
 }
 
-fn sqlite_commits(count: u64, threads: u64) -> Result<f64> {
+pub fn sqlite_commits(count: u64, threads: u64, synchronous: &str) -> Result<f64> {
     let directory = scratch()?;
     let first = plain(directory.path())?;
     first.execute_batch(&format!("{TABLE}; {INDEX}"))?;
-    let connections = (0..threads)
-        .map(|_| plain(directory.path()))
-        .collect::<Result<_>>()?;
+    let connect = |_| {
+        let connection = plain(directory.path())?;
+        connection.pragma_update(None, "synchronous", synchronous)?;
+        Ok(connection)
+    };
+    let connections = (0..threads).map(connect).collect::<Result<_>>()?;
     let rate = in_threads(count, connections, |connection, rows| {
         insert(connection, rows, 1)
     })?;

@@ -39,6 +39,15 @@ impl Rows {
             str::from_utf8(&self.payload).unwrap_or_default(),
         )
     }
+
+    /// The next rows as lines of SQL, for a shell.
+    pub fn script(&mut self, count: u64) -> String {
+        let line = |_| {
+            let (account, payload) = self.next();
+            format!("INSERT INTO events (account, payload) VALUES ({account}, '{payload}');\n")
+        };
+        (0..count).map(line).collect()
+    }
 }
 
 /// The baseline: the same build of SQLite, in WAL mode with every commit synced.
