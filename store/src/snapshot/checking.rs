@@ -45,6 +45,21 @@ pub fn drop_trimmed(context: &StoreContext, catalog: &mut Catalog) {
     }
 }
 
+/// As [`drop_trimmed`], for a reader, which must not pass over slots that were lost. So the log has
+/// to start exactly at a snapshot, as only a trim leaves it.
+pub fn find_unmarked_horizon(context: &StoreContext, catalog: &mut Catalog) {
+    let mut moved = catalog.clone();
+    drop_trimmed(context, &mut moved);
+    if let Some(start) = horizon(&moved).filter(|_| moved != *catalog)
+        && let before = context
+            .log
+            .read_backlog(Slot(start.slot.0 - 1).max(Slot::FIRST))
+        && matches!(before, Err(LogError::Trimmed { .. }))
+    {
+        *catalog = moved;
+    }
+}
+
 /// Moves the horizon past the last damaged record before the newest snapshot. The log up to
 /// `checked` is not read again.
 pub fn trim_past_damage(

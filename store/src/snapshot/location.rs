@@ -139,7 +139,7 @@ impl SnapshotRepository {
         let location = Location::parse_or_recall(url, pointer.as_ref().map(|old| &*old.url))?;
         let is_sound = match pointer {
             None => {
-                (context.connections).to(url, || location.open_snapshots())?;
+                (context.connections).to(&location.to_stored(), || location.open_snapshots())?;
                 beside.is_empty()?
             }
             Some(pointer) if pointer.url == location.to_stored() => true,

@@ -13,14 +13,14 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use pagewake_proto::{Manifest, Pin, PinningBranch, Place};
-use pagewake_recoverylog::{Environment, Location, StoreId, runtime};
+use pagewake_recoverylog::{Environment, Location, StoreId, catch_panic, runtime};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::borrowing::Home;
 use super::envelope;
 use super::location::Owner;
 use super::repository::{self, SnapshotRepository};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 const PINS: &str = "pins";
 const READER: &str = "reader-";
@@ -180,7 +180,8 @@ impl ReaderPin {
             expires_seconds: seconds(this.environment.now() + TERM),
             branch: None,
         };
-        match this.repository.put_pin(&this.name, &pin) {
+        let stored = catch_panic(|| this.repository.put_pin(&this.name, &pin));
+        match stored.map_err(Error::from).flatten() {
             Ok(()) => this.is_stored.store(true, Ordering::Relaxed),
             Err(error) => tracing::debug!(%error, "cannot pin the snapshot that is being read"),
         }

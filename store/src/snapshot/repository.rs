@@ -56,8 +56,8 @@ impl SnapshotRepository {
             None => Location::from_stored(&place.url)?,
         };
         let connect = || location.open_snapshots();
-        let found = self.connections.to(url.unwrap_or(&place.url), connect)?;
         place.url = location.to_stored();
+        let found = self.connections.to(&place.url, connect)?;
         Ok(Self {
             objects: Arc::new(PrefixStore::new(found.objects, &*place.folder)),
             directory: found.directory.map(|parent| parent.join(&place.folder)),

@@ -3,12 +3,13 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::path::Path;
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt};
-use object_store::ObjectStoreExt;
+use futures::{StreamExt, TryFutureExt, TryStreamExt};
 use object_store::buffered::BufWriter;
+use object_store::{GetResult, ObjectStoreExt};
 use pagewake_proto::{Manifest, ManifestFile};
 use pagewake_recoverylog::runtime;
 use tokio::io::AsyncWriteExt;
@@ -121,10 +122,9 @@ impl Home {
         let (objects, path) = (self.repository.objects.clone(), self.path());
         let (sender, mut chunks) = tokio::sync::mpsc::channel(4);
         runtime::handle().spawn(async move {
-            let mut stream = match objects.get(&path).await {
-                Ok(found) => found.into_stream(),
-                Err(error) => futures::stream::iter([Err(error)]).boxed(),
-            };
+            let stream = (objects.get(&path).map_ok(GetResult::into_stream)).try_flatten_stream();
+            // A panic would otherwise look like the end of the file, and so like damage.
+            let mut stream = AssertUnwindSafe(stream.boxed()).catch_unwind();
             while let Some(chunk) = stream.next().await
                 && sender.send(chunk).await.is_ok()
             {}
@@ -137,6 +137,7 @@ impl Home {
                 (next, chunks) = runtime::call(waiting)?;
             }
             let Some(chunk) = next else { break };
+            let chunk = chunk.unwrap_or_else(|panic| resume_unwind(panic));
             let chunk = chunk.map_err(|cause| self.read_failure(cause))?;
             hasher.update(&chunk);
             size += chunk.len() as u64;

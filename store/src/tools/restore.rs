@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::recovery::base::Base;
 use crate::recovery::follower::Follower;
 use crate::recovery::history::History;
+use crate::snapshot::checking;
 
 /// A moment in a store's history.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::From)]
@@ -55,16 +56,33 @@ pub fn restore(config: Config, mut new: Config, at: RestorePoint) -> Result<Posi
 
 /// A follower that has replayed up to `at`.
 pub(crate) fn follower_at(context: &Arc<StoreContext>, at: RestorePoint) -> Result<Follower> {
+    let read_history = || History::read_despite_damage(context);
+    let read_closely = || {
+        let mut history = read_history()?;
+        checking::find_unmarked_horizon(context, &mut history.catalog);
+        Ok(history)
+    };
+    match follower_within(context, at, &read_history) {
+        Err(error) if error.is_damage() => follower_within(context, at, &read_closely),
+        found => found,
+    }
+}
+
+fn follower_within(
+    context: &Arc<StoreContext>,
+    at: RestorePoint,
+    read_history: &dyn Fn() -> Result<History>,
+) -> Result<Follower> {
     let position = match at {
         RestorePoint::Position(position) => position,
         RestorePoint::Time(time) => {
-            let history = History::read_despite_damage(context)?;
+            let history = read_history()?;
             position_at(context, &history, time)?
                 .ok_or_else(|| outside(context, &history, &rfc3339(time)))?
         }
     };
     let follower = Follower::recover_from(context, position, |_| {
-        let history = History::read_despite_damage(context)?;
+        let history = read_history()?;
         let oldest = history.horizon().chain.position.max(Position::new(1));
         if position < oldest || position > history.head.position && history.damage.is_none() {
             return Err(outside(context, &history, &format!("position {position}")));

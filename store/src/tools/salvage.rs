@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use pagewake_recoverylog::file::FileLog;
 use pagewake_recoverylog::{Backend, Location, LogError, Position};
-use pagewake_vfs::{BLOCK_BYTES, Blocks};
+use pagewake_vfs::Blocks;
 
 use super::new_store::NewStore;
 use crate::config::{Config, Progress};
 use crate::context::StoreContext;
 use crate::directory::Directory;
 use crate::error::{Error, ErrorKind, Result};
+use crate::pages::block_set::block_count;
 use crate::pages::version::Version;
 use crate::recovery::base::{Base, open_base};
 use crate::recovery::follower::{Follower, HEAD};
@@ -185,7 +186,7 @@ fn replay(
 /// Has RocksDB check every block, so that damage is found before anything goes to the new log.
 fn read_all(view: &Version) -> Result<()> {
     for (name, size) in view.sizes() {
-        for index in 0..size.div_ceil(BLOCK_BYTES as u64) {
+        for index in 0..block_count(size) {
             view.block(&name, index)?;
         }
     }

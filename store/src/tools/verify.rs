@@ -9,6 +9,7 @@ use pagewake_vfs::{BLOCK_BYTES, Blocks, ZERO_BLOCK};
 use crate::config::Progress;
 use crate::context::StoreContext;
 use crate::error::{Error, Result};
+use crate::pages::block_set::block_count;
 use crate::pages::version::Version;
 use crate::recovery::base::{Base, observe_pages, open_base};
 use crate::recovery::follower::{Follower, HEAD, attach_source};
@@ -41,7 +42,8 @@ pub fn rebuild_and_compare(context: &Arc<StoreContext>) -> Result<(Verified, Fol
     let repository = context.repository()?;
     let manifests = repository.manifests()?;
     let newest = manifests.first().map(|name| manifest::position_of(name));
-    let history = History::read(context)?;
+    let mut history = History::read(context)?;
+    checking::find_unmarked_horizon(context, &mut history.catalog);
     if let Some(position) = newest.filter(|position| *position > history.head.position) {
         return Err(Error::damaged(format!(
             "a snapshot is at position {position}, and the log ends at {}: the log has lost records",
@@ -111,7 +113,7 @@ fn compare(label: &str, copy: &Version, rebuilt: &Version) -> Result<u64> {
     }
     let mut blocks = 0;
     for (name, size) in copy.sizes() {
-        for index in 0..size.div_ceil(BLOCK_BYTES as u64) {
+        for index in 0..block_count(size) {
             let (found, expected) = (copy.block(&name, index)?, rebuilt.block(&name, index)?);
             if found.as_deref().unwrap_or(&ZERO_BLOCK) != expected.as_deref().unwrap_or(&ZERO_BLOCK)
             {
