@@ -13,7 +13,7 @@ pub struct SmallDisk(PathBuf);
 impl SmallDisk {
     pub fn mount(directory: &Path) -> Self {
         let mut mount = Command::new("mount");
-        mount.args(["-t", "tmpfs", "-o", "size=8m", "none"]);
+        mount.args(["-t", "tmpfs", "-o", "size=4m", "none"]);
         assert!(mount.arg(directory).status().unwrap().success());
         Self(directory.into())
     }
@@ -32,7 +32,7 @@ impl Ballast {
     pub fn fill(directory: &Path, free_pages: u64) -> Self {
         let path = directory.join("ballast");
         let mut file = File::create(&path).unwrap();
-        let full = file.write_all(&vec![0; 8 << 20]).unwrap_err();
+        let full = file.write_all(&vec![0; 5 << 20]).unwrap_err();
         assert_eq!(full.kind(), ErrorKind::StorageFull);
         let length = file.metadata().unwrap().len();
         file.set_len(length - free_pages * PAGE_BYTES).unwrap();

@@ -67,11 +67,6 @@ impl Fault {
         matches!(self, Self::Delay | Self::RepeatLate)
     }
 
-    /// Whether the application may have to open the store again.
-    pub fn may_stop_the_store(self) -> bool {
-        matches!(self, Self::Refuse | Self::Panic)
-    }
-
     /// Whether it explains an error that a slow machine does not.
     pub fn explains(self, kind: ErrorKind) -> bool {
         matches!(

@@ -33,7 +33,8 @@ const MAX_FREE_PAGES: u64 = 32;
 #[test]
 fn requests_to_nats() {
     let sweep = Sweep::new(Setting::NatsRequests(Nats::single()));
-    sweep.run(sweep.cases(ON_THE_WIRE), &[]);
+    let once_failed = [Case::new(Quota, Phase::Close, "publish log", 1)];
+    sweep.run(sweep.cases(ON_THE_WIRE), &once_failed);
 }
 
 #[test]
@@ -41,16 +42,22 @@ fn requests_to_s3() {
     // A branch remembers its parent's URL without the key.
     let key = format!("AWS_ACCESS_KEY_ID={}", Seaweed::KEY);
     let secret = format!("AWS_SECRET_ACCESS_KEY={}", Seaweed::SECRET);
-    run_under(&["env", &key, &secret], || {
-        let sweep = Sweep::new(Setting::S3Requests(Minio::start()));
-        sweep.run(sweep.cases(ON_THE_WIRE), &[]);
-    });
+    // Loading them would take most of each run's time.
+    let no_certificates = ["AWS_DISABLE_SYSTEM_CERTIFICATES=true", "AWS_CA_BUNDLE="];
+    run_under(
+        &[&["env", &key, &secret][..], &no_certificates].concat(),
+        || {
+            let sweep = Sweep::new(Setting::S3Requests(Minio::start()));
+            sweep.run(sweep.cases(ON_THE_WIRE), &[]);
+        },
+    );
 }
 
 #[test]
 fn calls_to_a_file_log() {
     let sweep = Sweep::new(Setting::FileCalls);
-    sweep.run(sweep.cases(IN_THE_PROCESS), &[]);
+    let once_failed = [Case::new(Panic, Phase::Sweep, "get files", 2)];
+    sweep.run(sweep.cases(IN_THE_PROCESS), &once_failed);
 }
 
 #[test]

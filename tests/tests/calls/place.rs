@@ -14,7 +14,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::disk::SmallDisk;
-use crate::fault::{Case, Injector};
+use crate::fault::{Case, Fault, Injector};
 use crate::nats::NatsRequest;
 use crate::proxy::FaultProxy;
 use crate::s3::S3Request;
@@ -36,6 +36,7 @@ pub struct Place<'a> {
     name: String,
     url: String,
     hook: Hook,
+    commit_timeout: Duration,
     last_slot: Arc<AtomicU64>,
     _proxy: Option<FaultProxy>,
     _disk: Option<SmallDisk>,
@@ -45,6 +46,9 @@ pub struct Place<'a> {
 impl<'a> Place<'a> {
     pub fn new(setting: &'a Setting, case: Option<Case>) -> Self {
         let (directory, name) = (TempDir::new().unwrap(), format!("n{}", fastrand::u64(..)));
+        // A delayed append is to outlast it. Otherwise it would only trouble a busy machine.
+        let is_delay = (case.as_ref()).is_some_and(|case| case.fault == Fault::Delay);
+        let commit_timeout = Duration::from_secs(if is_delay { 2 } else { 10 });
         let injector = Injector::new(case, directory.path().into());
         let (proxy, url) = match setting {
             Setting::NatsRequests(nats) => {
@@ -66,6 +70,7 @@ impl<'a> Place<'a> {
             _disk: is_small.then(|| SmallDisk::mount(directory.path())),
             _proxy: proxy,
             last_slot: Arc::default(),
+            commit_timeout,
             injector,
             setting,
             name,
@@ -113,7 +118,7 @@ impl<'a> Place<'a> {
         };
         let builder = (self.plain_node(node).retain(Duration::ZERO))
             .lease(Duration::from_secs(3600))
-            .commit_timeout(Duration::from_secs(1));
+            .commit_timeout(self.commit_timeout);
         let builder = internals::tune(builder, tuning);
         Ok(internals::with_backend(builder, Arc::new(log)))
     }

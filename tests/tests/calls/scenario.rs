@@ -10,7 +10,7 @@ use pagewake::{Connection, Error, ErrorKind, Position, Result, Standby, Store, i
 use pagewake_recoverylog::runtime::block_on;
 use pagewake_recoverylog::{LogError, Slot};
 
-use crate::fault::Phase;
+use crate::fault::{Fault, Phase};
 use crate::ledger::{LARGE, Ledger, SMALL};
 use crate::place::Place;
 use crate::wrappers::PANIC;
@@ -103,6 +103,7 @@ impl<'a> Scenario<'a> {
         self.node = "third";
         self.compare()?;
         self.commit(SMALL)?;
+        self.await_filling()?;
 
         injector.enter(Phase::Close);
         self.close()?;
@@ -145,7 +146,7 @@ impl<'a> Scenario<'a> {
         let swept = format!("manifests/{:020}", first_snapshot.get());
         let mut names = manifests.iter().map(|found| found.location.as_ref());
         // A late repetition puts it back, for the next sweep to delete.
-        let may_be_back = self.place.injector.fault().is_some_and(|f| f.is_late());
+        let may_be_back = self.place.injector.fault().is_some_and(Fault::is_late);
         let is_swept = may_be_back || !names.any(|name| name.starts_with(&swept));
         ensure!(is_swept, "the first snapshot was not swept");
         Ok(())
@@ -189,6 +190,18 @@ impl<'a> Scenario<'a> {
         Ok(())
     }
 
+    /// A node that starts from a snapshot fetches the rest in the background, whatever has failed.
+    fn await_filling(&mut self) -> anyhow::Result<()> {
+        let start = Instant::now();
+        while self.with_primary(|store, _, _| internals::unfetched_bytes(store))? > 0 {
+            ensure!(start.elapsed() < STEP_LIMIT, "the filling has stopped");
+            // No call reports that it lacks room.
+            self.place.injector.free_room();
+            thread::sleep(PAUSE);
+        }
+        Ok(())
+    }
+
     fn crash(&mut self) {
         (self.primary.take()).inspect(|(_, store)| internals::crash(store));
     }
@@ -204,7 +217,10 @@ impl<'a> Scenario<'a> {
             attempts += 1;
             this.branch = (format!("branch{attempts}"), this.ledger.clone());
             let branch = Store::builder(place.path(&this.branch.0));
-            place.node("brancher", false)?.branch(branch, None).map(drop)
+            place
+                .node("brancher", false)?
+                .branch(branch, None)
+                .map(drop)
         })
     }
 
@@ -232,7 +248,8 @@ impl<'a> Scenario<'a> {
             // If it is acknowledged, the ledger expects it in the store.
             self.persist(|this| Ok(this.ledger.commit(&mut connection, SMALL).is_ok()))?;
         }
-        self.commit(LARGE)
+        self.commit(LARGE)?;
+        self.await_filling()
     }
 
     fn persist<T>(&mut self, mut step: impl FnMut(&mut Self) -> Result<T>) -> anyhow::Result<T> {
@@ -241,12 +258,14 @@ impl<'a> Scenario<'a> {
             match catch_unwind(AssertUnwindSafe(|| step(self))) {
                 Ok(Ok(value)) => return Ok(value),
                 Ok(Err(error)) => self.judge(&error)?,
-                Err(panic) if panic.downcast_ref() == Some(&PANIC) => self.errors.push(PANIC.into()),
+                Err(panic) if panic.downcast_ref() == Some(&PANIC) => {
+                    self.errors.push(PANIC.into())
+                }
                 Err(_) => bail!("a panic that is not the test's"),
             }
             self.place.injector.free_room();
             self.drop_stopped_primary();
-            thread::sleep(PAUSE);
+            thread::sleep(PAUSE.max(start.elapsed() / 4));
         }
         bail!("a step still fails after {STEP_LIMIT:?}")
     }
@@ -267,7 +286,7 @@ impl<'a> Scenario<'a> {
     fn drop_stopped_primary(&mut self) {
         let running = (self.primary.as_ref()).map(|(_, store)| internals::check_running(store));
         if let Some(Err(cause)) = running {
-            if !(self.place.injector.fault()).is_some_and(|fault| fault.may_stop_the_store()) {
+            if self.place.injector.fault() != Some(Fault::Panic) {
                 self.complaints.push(format!("it stopped: {cause:?}"));
             }
             self.primary = None;

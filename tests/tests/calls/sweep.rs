@@ -17,7 +17,7 @@ const CHOICE: &str = "PAGEWAKE_CALL_FAULTS";
 const SAMPLE_SEED: u64 = 1;
 const SAMPLES_PER_FAULT: usize = 3;
 const HANG: Duration = Duration::from_secs(240);
-const BUSY_LANES: usize = 4;
+const BUSY_LANES: usize = 8;
 /// For the cases that wait seconds for a time-out.
 const WAITING_LANES: usize = 16;
 
