@@ -1,5 +1,5 @@
 # Each target installs what it lacks.
-.PHONY: build demo failover-demo consumer-demo test lint check-install outage consumer-faults simulate fuzz bench portable dist wheel npm setup servers
+.PHONY: build demo failover-demo consumer-demo test lint check-install outage consumer-faults call-faults planted-faults torture simulate fuzz bench portable dist wheel npm setup servers
 
 build: setup
 	cargo build --release --locked -p pagewake-cli -p pagewake-ext
@@ -19,7 +19,7 @@ consumer-demo: setup servers
 # Two tests spend minutes waiting for their S3 server, and get threads of their own.
 test: setup servers
 	RUST_TEST_THREADS=$$(($$(nproc) + 2)) cargo test --locked --workspace
-	scripts/test-planted-faults
+	scripts/test-planted-faults simulator
 	scripts/test-newest-nats
 	scripts/cargo-without-batch-atomic test --locked --workspace --test store
 	cargo build --locked --workspace --all-targets --features libfuzzer
@@ -42,6 +42,21 @@ outage: setup servers
 # Three nodes of a consumer total a million messages while they are killed 50 times.
 consumer-faults: setup servers
 	cargo test --locked --workspace --test consumer -- --ignored a_million_messages
+
+# Shows that each checker catches the bugs planted for it. `make test` does so for the simulator alone.
+planted-faults: setup servers
+	scripts/test-planted-faults
+
+# Fails, delays, repeats or cuts off each call to a backend in turn. `make test` runs a sample.
+call-faults: setup servers
+	PAGEWAKE_CALL_FAULTS=all cargo test --locked --workspace --test calls -- --nocapture --test-threads 1
+
+# Applies FAULTS real faults to CLUSTERS clusters at a time, and writes target/torture/report.html.
+# SEED is the first round's, and BACKENDS picks servers.
+torture: setup servers
+	cargo build --locked --workspace --bin torture
+	target/debug/torture random $(if $(FAULTS),--faults $(FAULTS)) \
+		$(if $(SEED),--seed $(SEED)) $(if $(CLUSTERS),--clusters $(CLUSTERS)) $(if $(BACKENDS),--backends $(BACKENDS))
 
 # CYCLES is how many crash-and-recover cycles to run, and SEED the first seed.
 simulate: setup

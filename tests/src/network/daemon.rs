@@ -88,7 +88,7 @@ pub fn cache() -> PathBuf {
 }
 
 /// The program that `scripts/setup-servers` put in its cache, or else the one on `PATH`.
-pub(crate) fn installed(package: &str, program: &str) -> PathBuf {
+pub fn installed(package: &str, program: &str) -> PathBuf {
     let cached = cache().join(package).join("bin").join(program);
     if cached.exists() {
         cached

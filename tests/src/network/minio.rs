@@ -55,6 +55,11 @@ impl Minio {
         (self.daemon).wait_until(|| signed_put(self.port, &path, &quota));
     }
 
+    /// Sends a signal, such as `STOP` or `CONT`, to the server.
+    pub fn signal(&self, name: &str) {
+        self.daemon.signal(name);
+    }
+
     /// Kills the server with SIGKILL.
     pub fn kill(&mut self) {
         self.daemon.kill();

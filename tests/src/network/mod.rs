@@ -11,8 +11,8 @@ mod relay;
 mod seaweed;
 
 pub use certificates::Certificates;
-pub(crate) use daemon::installed;
-pub use daemon::{cache, eventually, signal};
+
+pub use daemon::{cache, eventually, installed, signal};
 pub use minio::Minio;
 pub use nats::Nats;
 pub use nats_client::NatsClient;

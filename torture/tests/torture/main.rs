@@ -1,0 +1,2 @@
+mod anomalies;
+mod runs;
