@@ -6,12 +6,13 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use pagewake::ErrorKind;
 use parking_lot::Mutex;
 
-use crate::check::{Anomaly, check, lack_of_progress};
+use crate::check::{Anomaly, AnomalyKind, check, lack_of_progress};
 use crate::cluster::journal::{Facts, Journal};
 use crate::cluster::network::Host;
-use crate::cluster::{Backend, Cluster, NODES, PATIENCE, Servers, nats};
+use crate::cluster::{Backend, Cluster, NODES, PATIENCE, Servers, autopsy};
 use crate::faults::nemesis::{self, Applied};
 use crate::faults::schedule::Lane;
 use crate::history::{History, Outcome, Step, Transaction};
@@ -34,6 +35,8 @@ pub struct Round {
     pub facts: Facts,
     pub history: History,
     pub anomalies: Vec<Anomaly>,
+    /// Evidence that the servers have damaged the log.
+    pub fault_of_nats: Option<String>,
 }
 
 impl Round {
@@ -45,11 +48,25 @@ impl Round {
             ..History::default()
         };
         let uses_wal = fastrand::Rng::with_seed(plan.seed).bool();
+        let mut fault_of_nats = None;
         let played = Cluster::start(plan.backend, uses_wal, &journal).and_then(|cluster| {
             let applied = apply_faults(&cluster, plan, &faults, goes_on);
             history.healed = journal.clock.now();
-            let finished = applied.and_then(|()| finish(&cluster, &mut history));
-            note_replicas(&cluster);
+            let finished =
+                (applied.and_then(|()| finish(&cluster, &mut history))).or_else(|error| {
+                    match error.downcast_ref().map(pagewake::Error::kind) {
+                        Some(ErrorKind::Damaged) => {
+                            journal.note_refusal(Host::Round, format_args!("{error:#}"))
+                        }
+                        _ => return Err(error),
+                    }
+                    Ok(())
+                });
+            if let Servers::Nats(nats) = &cluster.servers
+                && !journal.facts().refusals.is_empty()
+            {
+                fault_of_nats = autopsy::fault_of(nats);
+            }
             finished
         });
         if let Err(error) = played {
@@ -64,20 +81,36 @@ impl Round {
             backend: plan.backend,
             faults: faults.into_inner(),
             anomalies: check(&history),
+            fault_of_nats,
             facts,
             history,
         }
     }
 
-    /// The first anomaly of each kind, and the first complaints.
+    /// The first anomaly of each kind, and the first complaints. If NATS has damaged the log, the
+    /// store may refuse to go on. A wrong answer is a failure even then.
     pub fn failures(&self) -> Vec<String> {
         let mut anomalies = Vec::from_iter(&self.anomalies);
+        let mut errors = Vec::from_iter(&self.facts.complaints);
+        match self.fault_of_nats {
+            Some(_) => anomalies.retain(|anomaly| anomaly.kind != AnomalyKind::NoProgress),
+            None => errors.extend(&self.facts.refusals),
+        }
         anomalies.sort_by_key(|anomaly| anomaly.kind);
         let kinds = anomalies.chunk_by(|one, other| one.kind == other.kind);
         let anomalies = kinds.map(|alike| format!("{} ({} in all)", alike[0], alike.len()));
-        let failures = anomalies.chain(self.facts.complaints.iter().take(3).cloned());
+        let failures = anomalies.chain(errors.into_iter().take(3).cloned());
         let place = format!("seed {} on {}", self.seed, self.backend);
         failures.map(|text| format!("{place}: {text}")).collect()
+    }
+
+    /// What NATS did, and what Pagewake said to it.
+    pub fn excuse(&self) -> Option<String> {
+        let (evidence, refusal) = (self.fault_of_nats.as_ref()?, self.facts.refusals.first()?);
+        let (seed, backend) = (self.seed, self.backend);
+        Some(format!(
+            "seed {seed} on {backend}: NATS damaged the log: {evidence}. Refused by {refusal}"
+        ))
     }
 
     pub fn save(&self, output: &Path) -> Result<()> {
@@ -96,8 +129,9 @@ fn apply_faults(
 ) -> Result<()> {
     let clock = cluster.journal.clock;
     let end = clock.now().saturating_add(plan.length);
+    let is_sound = || cluster.journal.facts().refusals.is_empty();
     let follow = |lane: &Lane| {
-        for fault in lane.iter().take_while(|_| clock.now() < end) {
+        for fault in lane.iter().take_while(|_| is_sound() && clock.now() < end) {
             if let Some(applied) = nemesis::apply(cluster, fault)? {
                 let goes_on = goes_on(&applied);
                 faults.lock().push(applied);
@@ -123,7 +157,7 @@ fn finish(cluster: &Cluster, history: &mut History) -> Result<()> {
     let journal = &cluster.journal;
     journal.note(Host::Round, "HEALED");
     journal.wait_until(PATIENCE, || {
-        let has_failed = cluster.supervise().is_err();
+        let has_failed = cluster.supervise().is_err() || !journal.facts().refusals.is_empty();
         let facts = journal.facts();
         let later = (facts.transactions.values()).filter(|t| t.invoked > history.healed);
         history.transactions = later.cloned().collect();
@@ -153,19 +187,4 @@ fn finish(cluster: &Cluster, history: &mut History) -> Result<()> {
     });
     let verified = cluster.patiently(|builder| builder.verify());
     verified.map(drop).context("verify")
-}
-
-/// Replicas that differ at rest show a fault of NATS itself.
-fn note_replicas(cluster: &Cluster) {
-    let Servers::Nats(nats) = &cluster.servers else {
-        return;
-    };
-    for server in 0..nats::SERVERS {
-        let report = nats.ask(server, "jsz?acc=APP&streams=true");
-        let streams = report["account_details"][0]["stream_detail"].as_array();
-        for stream in streams.into_iter().flatten() {
-            let (name, state) = (&stream["name"], &stream["state"]);
-            (cluster.journal).note(Host::Server(server), format_args!("HOLDS {name} {state}"));
-        }
-    }
 }

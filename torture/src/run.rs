@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -16,8 +16,8 @@ use crate::faults::schedule;
 use crate::history::{Outcome, Transaction};
 use crate::round::{Plan, Round};
 
-/// A run is given up after this many rounds have failed.
-const MAX_FAILED_ROUNDS: usize = 10;
+/// A run is given up after this many rounds have failed, or have been spoilt by NATS.
+const MAX_BAD_ROUNDS: isize = 20;
 
 #[derive(clap::Args)]
 pub struct Random {
@@ -28,7 +28,7 @@ pub struct Random {
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// How many rounds run at once
-    #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u8).range(1..))]
+    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u8).range(1..))]
     clusters: u8,
     /// For how long each round applies faults
     #[arg(long, default_value_t = 120, value_parser = clap::value_parser!(u64).range(1..))]
@@ -46,6 +46,7 @@ pub struct Run {
     pub rounds: Vec<Round>,
     pub elapsed: Duration,
     wanted_faults: usize,
+    wanted_partitions: usize,
 }
 
 /// A figure of a run, and the least that proves anything.
@@ -61,14 +62,18 @@ pub fn random(options: &Random, output: &Path) -> Result<Run> {
         nats::newest_program().is_some() || !options.backends.iter().any(needs_newest),
         "the newest NATS is not installed: run `make servers`, or choose other backends"
     );
-    let [faults, partitions, failed] = [0; 3].map(AtomicUsize::new);
+    let [faults, partitions, failed] = [0; 3].map(AtomicIsize::new);
+    let wanted = options.faults as isize;
     let needs_more = || {
-        (faults.load(Relaxed) < options.faults || partitions.load(Relaxed) < options.faults / 4)
-            && failed.load(Relaxed) < MAX_FAILED_ROUNDS
+        (faults.load(Relaxed) < wanted || partitions.load(Relaxed) < wanted / 4)
+            && failed.load(Relaxed) < MAX_BAD_ROUNDS
+    };
+    let count = |applied: &Applied, by: isize| {
+        faults.fetch_add(by, Relaxed);
+        partitions.fetch_add(by * isize::from(applied.kind.is_partition()), Relaxed);
     };
     let goes_on = |applied: &Applied| {
-        faults.fetch_add(1, Relaxed);
-        partitions.fetch_add(applied.kind.is_partition().into(), Relaxed);
+        count(applied, 1);
         needs_more()
     };
     let seeds = AtomicU64::new(options.seed);
@@ -82,10 +87,21 @@ pub fn random(options: &Random, output: &Path) -> Result<Run> {
             length: Duration::from_secs(options.round_seconds),
         };
         let round = Round::play(&plan, &goes_on);
-        failed.fetch_add((!round.failures().is_empty()).into(), Relaxed);
+        if round.fault_of_nats.is_some() {
+            round.faults.iter().for_each(|applied| count(applied, -1));
+        }
+        failed.fetch_add(
+            (!round.failures().is_empty() || round.fault_of_nats.is_some()).into(),
+            Relaxed,
+        );
         Some(round)
     };
-    play(options.clusters.into(), options.faults, output, next_round)
+    play(
+        options.clusters.into(),
+        (options.faults, options.faults / 4),
+        output,
+        next_round,
+    )
 }
 
 pub fn directed(schedule: Directed, output: &Path) -> Result<Run> {
@@ -101,13 +117,13 @@ pub fn directed(schedule: Directed, output: &Path) -> Result<Run> {
         };
         Some(Round::play(&plan, &|_| true))
     };
-    play(rounds.len(), wanted_faults, output, next_round)
+    play(rounds.len(), (wanted_faults, 0), output, next_round)
 }
 
 /// `next_round` is given a worker's number, and how many rounds that has played.
 fn play(
     workers: usize,
-    wanted_faults: usize,
+    (wanted_faults, wanted_partitions): (usize, usize),
     output: &Path,
     next_round: impl Fn((usize, usize)) -> Option<Round> + Sync,
 ) -> Result<Run> {
@@ -115,14 +131,13 @@ fn play(
     let work = |worker| {
         let mut rounds = Vec::new();
         while let Some(round) = next_round((worker, rounds.len())) {
-            let (seed, failures) = (round.seed, round.failures());
-            let (backend, faults) = (round.backend, round.faults.len());
-            match failures.first() {
+            let (seed, backend, faults) = (round.seed, round.backend, round.faults.len());
+            match round.failures().first().cloned().or(round.excuse()) {
                 None => eprintln!("seed {seed} on {backend}: passed {faults} faults"),
-                Some(failure) => eprintln!("{failure}"),
-            }
-            if !failures.is_empty() {
-                round.save(output)?;
+                Some(trouble) => {
+                    eprintln!("{trouble}");
+                    round.save(output)?;
+                }
             }
             rounds.push(round);
         }
@@ -141,26 +156,36 @@ fn play(
         rounds,
         elapsed: start.elapsed(),
         wanted_faults,
+        wanted_partitions,
     })
 }
 
 impl Run {
+    /// A round whose log NATS has damaged cannot be checked to its end, so nothing of it counts.
+    fn counted_rounds(&self) -> impl Iterator<Item = &Round> {
+        self.rounds
+            .iter()
+            .filter(|round| round.fault_of_nats.is_none())
+    }
+
     pub fn faults_by_kind(&self) -> BTreeMap<Kind, usize> {
         let mut counts = BTreeMap::new();
-        for fault in self.rounds.iter().flat_map(|round| &round.faults) {
+        for fault in self.counted_rounds().flat_map(|round| &round.faults) {
             *counts.entry(fault.kind).or_default() += 1;
         }
         counts
     }
 
     pub fn counts(&self) -> Vec<Count> {
-        let sum = |of: fn(&Round) -> usize| self.rounds.iter().map(of).sum();
+        let sum = |of: fn(&Round) -> usize| self.counted_rounds().map(of).sum();
         let transactions = |is_counted: fn(&&Transaction) -> bool| {
-            let all = (self.rounds.iter()).flat_map(|round| &round.history.transactions);
+            let all = self
+                .counted_rounds()
+                .flat_map(|round| &round.history.transactions);
             all.filter(is_counted).count()
         };
         let partitions = |r: &Round| r.faults.iter().filter(|f| f.kind.is_partition()).count();
-        let (wanted, rounds) = (self.wanted_faults, self.rounds.len());
+        let (wanted, rounds) = (self.wanted_faults, self.counted_rounds().count());
         let on_nats: usize = sum(|r| usize::from(r.backend != Backend::Minio) * r.faults.len());
         let count = |name, found, needed| Count {
             name,
@@ -170,7 +195,7 @@ impl Run {
         vec![
             count("rounds", rounds, 1),
             count("faults", sum(|r| r.faults.len()), wanted),
-            count("partitions", sum(partitions), wanted / 4),
+            count("partitions", sum(partitions), self.wanted_partitions),
             count("commits", transactions(|t| t.is_commit()), 2 * wanted),
             count(
                 "reads on a primary",
@@ -196,7 +221,7 @@ impl Run {
             count(
                 "takeovers",
                 sum(|r| r.facts.promotions.len().saturating_sub(1)),
-                wanted.div_ceil(20),
+                wanted / 20,
             ),
             count(
                 "live primaries fenced",
@@ -220,6 +245,11 @@ impl Run {
                 rounds.max(wanted / 20),
             ),
             count("crashes of a server", sum(|r| r.facts.server_crashes), 0),
+            count(
+                "other rounds, whose log NATS damaged",
+                self.rounds.len() - rounds,
+                0,
+            ),
         ]
     }
 

@@ -3,6 +3,12 @@
 //! `Nats-Expected-Last-Msg-Id` would have the server compare, but cannot be used. NATS 2.10 forgets
 //! the last id if it restarts after the duplicate window, and each replica checks the header for
 //! itself, so a restarted replica would turn down an append that the others store.
+//!
+//! Up to NATS 2.11, a leader passes every append on, and each replica checks the fence. From 2.12
+//! on, only the leader does. So while a cluster is upgraded, a new replica stores an append that its
+//! old leader turns down, and the copies of the log differ from there on. An append that may be too
+//! late is therefore sent only after a look at the log's end. That leaves a true race, whose damage
+//! the chain reveals.
 
 use std::time::Duration;
 
@@ -33,7 +39,17 @@ impl Streams {
             return Ok(Appended::Taken);
         }
         let attempt = self.tip.attempt(slot, &bytes, link.id);
-        self.compare(attempt.to_compare_before()).await?;
+        if let known @ Some(_) = attempt.to_compare_before() {
+            let (compared, info) = futures::join!(self.compare(known), self.log.info());
+            compared?;
+            if let Some(info) = info? {
+                if slot.0 <= info.state.last_seq {
+                    return Ok(Appended::Taken);
+                }
+                // A leader without a majority would queue each try behind the one before.
+                self.log.require_majority(&info)?;
+            }
+        }
         let fence = match *self.miscounting_link.lock() == Some(link.id) {
             true => Fence::LastMessage,
             false => Fence::Counter,

@@ -8,16 +8,13 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::info::{Info, TERM_SAFE_FOR};
-use super::stream::{Fence, Stream};
+use super::stream::Stream;
 use crate::error::{LogError, Result};
 use crate::ids::Slot;
 
-/// A sequence number that no stream reaches.
-const IMPOSSIBLE_SEQUENCE: u64 = 1 << 59;
 /// A new leader commits what it has inherited with its first heartbeat, and sends one a second.
 const CATCH_UP: Duration = Duration::from_millis(1200);
 /// A cluster that is starting can miss a stream, or its end, until it has replayed its own logs.
@@ -74,17 +71,13 @@ impl HeadFinder {
             return Ok(Some(info));
         }
         stream.require_majority(&info)?;
-        let link = stream.connection.link().await?;
-        if caught_up <= Instant::now() || link.server_is_at_least([2, 11]) {
+        if caught_up <= Instant::now() || info.is_from_recent_server() {
             return Ok(Some(info));
         }
-        // This stores nothing, but is turned down only after a majority has ordered it behind
-        // every earlier message.
-        match (stream.publish_after(&link, Fence::Counter, IMPOSSIBLE_SEQUENCE, Bytes::new())).await
-        {
-            Ok(_) => self.note_caught_up(&info.cluster.leader),
-            // A user who may only read cannot ask that way, nor can one whose quota is used up.
-            Err(LogError::Refused(_) | LogError::Full(_)) => {
+        match stream.barrier().await {
+            Ok(()) => self.note_caught_up(&info.cluster.leader),
+            // A user who may only read cannot ask that way.
+            Err(LogError::Refused(_)) => {
                 tokio::time::sleep_until(caught_up.into()).await;
             }
             Err(error) => return Err(error),

@@ -45,6 +45,7 @@ pub struct Settings {
     pub sealed: bool,
     pub deny_purge: bool,
     pub discard_new_per_subject: bool,
+    pub metadata: BTreeMap<String, String>,
 }
 
 #[derive(Deserialize)]
@@ -74,6 +75,23 @@ pub struct Replica {
     pub name: String,
     /// Nanoseconds since the leader heard from it; 0 if it never has.
     active: u64,
+}
+
+impl Info {
+    /// While a stream has no leader, any replica may answer with what it happens to hold. One that
+    /// has yet to join the others calls itself the leader.
+    pub fn has_leader(&self) -> bool {
+        let Cluster {
+            leader, replicas, ..
+        } = &self.cluster;
+        self.config.num_replicas <= 1 || !leader.is_empty() && !replicas.is_empty()
+    }
+
+    /// Whether the leader runs NATS 2.11 or later, which adds its version to each answer. During an
+    /// upgrade, the server that a client is connected to may run another.
+    pub fn is_from_recent_server(&self) -> bool {
+        self.config.metadata.contains_key("_nats.ver")
+    }
 }
 
 impl Cluster {

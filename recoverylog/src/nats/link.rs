@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_nats::{
     Client, ConnectError, ConnectOptions, Event, Message, Request, RequestError, RequestErrorKind,
@@ -11,6 +11,7 @@ use async_nats::{
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::BoxStream;
+use parking_lot::Mutex;
 use tokio::sync::{broadcast, watch};
 
 use super::progress::Progress;
@@ -23,6 +24,8 @@ pub const MIN_MESSAGE_BYTES: usize = 4096;
 /// place.
 const PING_INTERVAL: Duration = Duration::from_secs(600);
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+/// Longer than an election, during which no server can do better.
+const UNSERVED_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Target {
@@ -39,6 +42,7 @@ pub struct Link {
     client: Client,
     progress: Progress,
     is_broken: watch::Sender<bool>,
+    unserved_since: Mutex<Option<Instant>>,
     /// The server's complaints about permissions, which name the subject but not the request.
     violations: broadcast::Sender<String>,
 }
@@ -79,6 +83,7 @@ impl Link {
             progress: Progress::new(client.statistics(), upload_rate),
             client,
             is_broken,
+            unserved_since: Mutex::default(),
             violations,
         })
     }
@@ -92,17 +97,21 @@ impl Link {
         self.client.server_info()
     }
 
-    pub fn server_is_at_least(&self, version: [u32; 2]) -> bool {
-        let text = self.server().version;
-        let numbers = text.split('.').map(|number| number.parse().unwrap_or(0));
-        numbers.take(2).ge(version)
-    }
-
     pub fn is_up(&self) -> bool {
         if !*self.is_broken.borrow() && self.progress.is_dead() {
             self.is_broken.send_replace(true);
         }
         !*self.is_broken.borrow()
+    }
+
+    /// Notes whether JetStream has served a request. A server that is cut off from its cluster keeps
+    /// its clients, and turns them away for as long as that lasts, so they have to try another.
+    pub(super) fn note_service(&self, is_served: bool) {
+        let mut since = self.unserved_since.lock();
+        *since = (!is_served).then(|| since.unwrap_or_else(Instant::now));
+        if since.is_some_and(|since| since.elapsed() >= UNSERVED_LIMIT) {
+            self.is_broken.send_replace(true);
+        }
     }
 
     pub async fn broken(&self) {

@@ -21,11 +21,13 @@ use crate::error::{LogError, Result};
 /// Room in a message for the headers of a publish, or of the answer to a direct get.
 pub const HEADER_BYTES: usize = 1024;
 const REPLICAS: u32 = 3;
+const MORE_THAN_ANY_STREAM_HOLDS: u64 = 1 << 59;
 /// A frozen replica still draws requests, so it is given up on early.
 const REPLICA_TIMEOUT: Duration = Duration::from_millis(500);
 
 // JetStream's error codes.
 const ACCOUNT_FULL: u32 = 10002;
+const CLUSTER_UNAVAILABLE: u32 = 10008;
 const SERVER_FULL: u32 = 10023;
 const TOO_MANY_STREAMS: u32 = 10027;
 const NO_MESSAGE: u32 = 10037;
@@ -108,16 +110,11 @@ impl Stream {
     }
 
     async fn info_with(&self, request: Request) -> Result<Option<Info>> {
-        match self.call::<Info>("INFO", request).await? {
-            // While a stream has no leader, any replica may answer with what it happens to hold.
-            // One that has yet to join the others calls itself the leader.
-            Ok(Info {
-                config, cluster, ..
-            }) if config.num_replicas > 1
-                && (cluster.leader.is_empty() || cluster.replicas.is_empty()) =>
-            {
-                Err(self.unavailable("it has no leader"))
-            }
+        let subject = self.connection.api_subject("STREAM.INFO", &self.name);
+        let link = self.connection.link().await?;
+        let is_led = |info: &Info| info.has_leader() && info.cluster.leader_has_majority();
+        match self.ask_expecting(&link, &subject, request, is_led).await? {
+            Ok(info) if !info.has_leader() => Err(self.unavailable("it has no leader")),
             Ok(info) => Ok(Some(info)),
             Err(error) if error.err_code == NO_STREAM => Ok(None),
             Err(error) => Err(self.failure(error)),
@@ -296,6 +293,13 @@ impl Stream {
         self.purge(json!({ "filter": filter })).await
     }
 
+    /// Changes nothing, and returns once a majority has ordered it behind every earlier message.
+    /// A message that is meant to be turned down would not do: see [`super::append`].
+    pub async fn barrier(&self) -> Result<()> {
+        self.purge(json!({ "keep": MORE_THAN_ANY_STREAM_HOLDS }))
+            .await
+    }
+
     async fn purge(&self, what: Value) -> Result<()> {
         let answer = self.call::<Value>("PURGE", json_request(&what)).await?;
         answer.map(drop).map_err(|error| self.failure(error))
@@ -317,7 +321,20 @@ impl Stream {
         subject: &str,
         request: Request,
     ) -> Result<Result<T, ApiError>> {
-        let answer = link.request(subject, request, REQUEST_TIMEOUT).await?;
+        self.ask_expecting(link, subject, request, |_| true).await
+    }
+
+    /// `is_in_touch` says whether an answer comes from a server that is in touch with its cluster.
+    async fn ask_expecting<T: DeserializeOwned>(
+        &self,
+        link: &Link,
+        subject: &str,
+        request: Request,
+        is_in_touch: impl FnOnce(&T) -> bool,
+    ) -> Result<Result<T, ApiError>> {
+        let answer = link.request(subject, request, REQUEST_TIMEOUT).await;
+        let is_outage = |error: &LogError| matches!(error, LogError::Unavailable(_));
+        let answer = answer.inspect_err(|error| link.note_service(!is_outage(error)))?;
         let decode = || {
             let mut answer: Value = serde_json::from_slice(&answer.payload)?;
             match answer.get_mut("error") {
@@ -325,7 +342,13 @@ impl Stream {
                 None => serde_json::from_value(answer).map(Ok),
             }
         };
-        decode().map_err(|cause| self.unavailable(format!("unreadable answer: {cause}")))
+        let answer: Result<T, ApiError> =
+            decode().map_err(|cause| self.unavailable(format!("unreadable answer: {cause}")))?;
+        link.note_service(match &answer {
+            Ok(answer) => is_in_touch(answer),
+            Err(error) => error.err_code != CLUSTER_UNAVAILABLE,
+        });
+        Ok(answer)
     }
 
     fn failure(&self, error: ApiError) -> LogError {

@@ -15,13 +15,13 @@ use super::link::Link;
 use super::progress::REQUEST_TIMEOUT;
 use super::stream::Stream;
 use super::sync_reports::{self, REPORT_SUBJECT};
-use crate::error::{LogError, Result};
+use crate::error::Result;
 
 /// A server can restart with other settings between two looks at the stream's peers.
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(60);
 /// Once enough servers have answered, the others get this much longer.
 const STRAGGLER_WAIT: Duration = Duration::from_millis(250);
-/// A server that has just stopped or started gives no report. That becomes a refusal after this.
+/// A server that has just stopped or started gives no report. After this, appends stop until it does.
 const GRACE: Duration = Duration::from_secs(6);
 const OPT_OUT: &str = "To accept that a power cut can lose acknowledged commits, put sync=unchecked in the URL or set NATS_SYNC=unchecked";
 
@@ -104,7 +104,12 @@ impl SyncCheck {
             return Err(stream.unavailable(cause));
         }
         state.passed = None;
-        Err(cannot_tell(stream, &silent, &answers.failures))
+        let cause = cannot_tell(&silent, &answers.failures);
+        // A partition can hide some of the servers, and a standby has to outlast that.
+        match answers.cannot_ask || answers.syncs.is_empty() && !answers.failures.is_empty() {
+            true => Err(stream.refused(cause)),
+            false => Err(stream.unavailable(cause)),
+        }
     }
 }
 
@@ -165,9 +170,9 @@ fn does_not_sync(server: &str) -> String {
     )
 }
 
-fn cannot_tell(stream: &Stream, servers: &[&str], failures: &[String]) -> LogError {
+fn cannot_tell(servers: &[&str], failures: &[String]) -> String {
     let failures: String = failures.iter().map(|text| format!(" ({text})")).collect();
-    stream.refused(format!(
+    format!(
         "cannot tell whether the server {} syncs before it acknowledges{failures}. Each server needs:
   jetstream {{ sync_interval: always }}
 and a way to show it. Either add a monitoring port to each, and list them all in the URL as ?monitor=http://HOST:8222,…
@@ -178,5 +183,5 @@ or, if the servers have accounts, add to the system account (here SYS) and to th
 and let this user publish to that subject.
 {OPT_OUT}",
         servers.join(", ")
-    ))
+    )
 }

@@ -40,6 +40,16 @@ impl Daemon {
         }));
     }
 
+    /// Restarts it as another program, with the same arguments.
+    pub fn restart_as(&mut self, program: &Path) {
+        let (old, mut new) = (&self.command, Command::new(program));
+        let variables = (old.get_envs()).filter_map(|(name, value)| Some((name, value?)));
+        new.args(old.get_args()).envs(variables);
+        new.current_dir(old.get_current_dir().unwrap_or(Path::new(".")));
+        self.command = new;
+        self.restart();
+    }
+
     pub fn kill(&mut self) {
         if let Some(child) = self.child.take() {
             let mut child = child.into_inner().unwrap();

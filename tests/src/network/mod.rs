@@ -3,6 +3,7 @@
 mod certificates;
 mod daemon;
 mod minio;
+mod monitor;
 mod nats;
 mod nats_client;
 mod ports;
@@ -14,6 +15,7 @@ pub use certificates::Certificates;
 
 pub use daemon::{cache, eventually, installed, signal};
 pub use minio::Minio;
+pub use monitor::{ask_monitor, replica_state};
 pub use nats::Nats;
 pub use nats_client::NatsClient;
 pub use ports::unused_port;

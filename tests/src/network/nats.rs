@@ -7,7 +7,8 @@ use std::{env, fs};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::daemon::{Daemon, await_servers, installed};
+use super::daemon::{Daemon, await_servers, cache, installed};
+use super::monitor::replica_state;
 use super::nats_client::{NatsClient, addresses};
 use super::ports::unused_port;
 use super::proxy::Proxy;
@@ -190,6 +191,12 @@ impl Nats {
         self.await_ready(node);
     }
 
+    /// Kills a node, and starts the newest NATS on its ports and data.
+    pub fn upgrade(&mut self, node: usize) {
+        self.nodes[node].restart_as(&cache().join("nats-newest/bin/nats-server"));
+        self.await_ready(node);
+    }
+
     /// Kills every node with SIGKILL.
     pub fn kill_all(&mut self) {
         self.nodes.iter_mut().for_each(Daemon::kill);
@@ -274,6 +281,11 @@ impl Nats {
             };
             leader().ok_or_else(|| info.to_string())
         })
+    }
+
+    /// The state of one node's own copy of a stream, or `null`.
+    pub fn replica_state(&self, node: usize, stream: &str) -> Value {
+        replica_state(self.monitors[node], stream)
     }
 
     /// A connection without credentials.

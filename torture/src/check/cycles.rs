@@ -8,7 +8,7 @@ use petgraph::visit::EdgeRef;
 
 use super::anomaly::{Anomaly, AnomalyKind};
 use super::versions::Versions;
-use crate::history::Transaction;
+use crate::history::{List, Transaction};
 
 /// Why one transaction comes before another.
 #[derive(Clone, Copy, PartialEq, derive_more::Display)]
@@ -59,12 +59,22 @@ fn add_dependencies(graph: &mut Graph, versions: &Versions) {
             link(graph, pair[0], pair[1], Edge::WriteWrite);
         }
     }
+    // An acknowledged append that nobody has seen comes after all that have been seen.
+    let mut unseen = HashMap::<List, Vec<usize>>::new();
+    for (&(list, value), &writer) in &versions.writers {
+        let is_seen =
+            (versions.longest.get(&list)).is_some_and(|(values, _)| values.contains(&value));
+        if !is_seen && versions.transactions[writer].is_ok() {
+            unseen.entry(list).or_default().push(writer);
+        }
+    }
     for (reader, transaction) in versions.transactions.iter().enumerate() {
         for (list, values) in transaction.reads() {
             if let Some(last) = values.len().checked_sub(1).and_then(|at| writer(list, at)) {
                 link(graph, last, reader, Edge::WriteRead);
             }
-            if let Some(next) = writer(list, values.len()) {
+            let unseen = unseen.get(&list).into_iter().flatten().copied();
+            for next in writer(list, values.len()).into_iter().chain(unseen) {
                 link(graph, reader, next, Edge::ReadWrite);
             }
         }

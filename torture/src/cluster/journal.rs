@@ -44,6 +44,8 @@ pub struct Facts {
     pub server_crashes: usize,
     /// Each fails the round.
     pub complaints: Vec<String>,
+    /// Reports of damage. Each fails the round, unless the servers are shown to have done it.
+    pub refusals: Vec<String>,
 }
 
 impl Journal {
@@ -79,6 +81,12 @@ impl Journal {
         self.note(host, format_args!("COMPLAINT {text}"));
         let complaint = format!("{host} at {:.3?}: {text}", self.clock.now());
         self.facts().complaints.push(complaint);
+    }
+
+    pub fn note_refusal(&self, host: Host, text: impl Display) {
+        self.note(host, format_args!("REFUSAL {text}"));
+        let refusal = format!("{host} at {:.3?}: {text}", self.clock.now());
+        self.facts().refusals.push(refusal);
     }
 
     pub(super) fn take_line(&self, host: Host, line: &str) {
@@ -119,6 +127,7 @@ impl Journal {
                 self.facts().fences += 1;
                 self.take_exit(host);
             }
+            Ok(Event::Refusal(text)) => self.note_refusal(host, text),
             Ok(Event::Complaint(text)) => self.complain(host, text),
             Err(error) => self.complain(host, format_args!("cannot read {line:?}: {error}")),
         }

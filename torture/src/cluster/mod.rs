@@ -1,5 +1,6 @@
 //! The servers and nodes of one round, and the network between them.
 
+pub mod autopsy;
 pub mod journal;
 pub mod nats;
 pub mod network;

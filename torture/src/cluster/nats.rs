@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use pagewake_tests::network::{installed, unused_port};
+use pagewake_tests::network::{ask_monitor, installed, replica_state, unused_port};
 use parking_lot::Mutex;
 use serde_json::Value;
 
@@ -103,26 +103,21 @@ impl Nats {
         Ok(command)
     }
 
-    /// Asks a server's monitoring port. No answer is `null`.
-    pub fn ask(&self, server: usize, path: &str) -> Value {
-        let url = format!("http://127.0.0.1:{}/{path}", self.ports[server].monitor);
-        let answer = minreq::get(url).with_timeout(2).send();
-        (answer
-            .ok()
-            .and_then(|answer| serde_json::from_slice(answer.as_bytes()).ok()))
-        .unwrap_or_default()
+    /// The state of a server's own copy of a stream.
+    pub fn replica_state(&self, server: usize, stream: &str) -> Value {
+        replica_state(self.ports[server].monitor, stream)
     }
 
     /// Whether the server says that it knows a leader of each stream, and has caught up with it.
     pub fn is_healthy(&self, server: usize) -> bool {
-        self.ask(server, "healthz")["status"] == "ok"
+        ask_monitor(self.ports[server].monitor, "healthz")["status"] == "ok"
     }
 
     /// Fails if a server has a route or a client that no fault could reach.
     pub fn check_connections(&self, network: &Network) -> Result<()> {
         for server in 0..SERVERS {
             for (path, field) in [("routez", "routes"), ("connz", "connections")] {
-                let answer = self.ask(server, path);
+                let answer = ask_monitor(self.ports[server].monitor, path);
                 for connection in answer[field].as_array().into_iter().flatten() {
                     let port = connection["port"].as_u64().unwrap_or(0) as u16;
                     ensure!(

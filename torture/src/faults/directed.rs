@@ -14,10 +14,12 @@ pub enum Directed {
     Short,
     /// A primary that only reads is cut off, and replaced
     DeposedPrimary,
-    /// A primary's appends reach the log, and it hears no answer
-    LostAnswers,
+    /// No node reaches the log until commits have timed out, and then they land
+    LateCommits,
     /// A primary's appends do not reach the log, and it is replaced
     LostRequests,
+    /// A rolling restart from NATS 2.10 to the newest, and a node that starts after each step
+    Upgrade,
 }
 
 impl Directed {
@@ -43,7 +45,25 @@ impl Directed {
                 vec![(nats, on_nats), (Backend::Minio, on_minio)]
             }
             Self::DeposedPrimary => vec![(nats, vec![deposed; 2])],
-            Self::LostAnswers => vec![(nats, vec![unanswered; 3])],
+            Self::Upgrade => {
+                let upgrade = |server| Fault {
+                    server: ServerRole::Numbered(server),
+                    ..fault(UpgradeServer)
+                };
+                let restart = || Fault {
+                    node: NodeRole::Follower(0),
+                    ..fault(WipeNode)
+                };
+                let lane = (0..nats::SERVERS).flat_map(|server| [upgrade(server), restart()]);
+                vec![(Backend::UpgradedNats, lane.collect())]
+            }
+            Self::LateCommits => {
+                let outage = Fault {
+                    kind: IsolateAllNodes,
+                    ..unanswered
+                };
+                vec![(nats, vec![outage; 3])]
+            }
             Self::LostRequests => {
                 let unheard = Fault {
                     lasts: unanswered.lasts,

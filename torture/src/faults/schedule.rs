@@ -104,7 +104,8 @@ pub fn random(seed: u64, backend: Backend) -> Vec<Lane> {
         });
         lanes[1].push(Fault {
             node: NodeRole::Primary,
-            rest_before: millis(rng, 1000..4000),
+            follows_commit: true,
+            rest_before: millis(rng, 500..4000),
             ..draw(rng, on_nodes)
         });
         lanes[2].push(Fault {

@@ -128,7 +128,7 @@ fn outcome_of(error: &Error) -> Outcome {
         ErrorKind::Unavailable | ErrorKind::Fenced | ErrorKind::Busy => Outcome::Failed,
         ErrorKind::OutcomeUnknown | ErrorKind::Closed => Outcome::Unknown,
         _ => {
-            Event::Complaint(format!("a transaction failed: {error:?}")).emit();
+            Event::of(error).emit();
             Outcome::Unknown
         }
     }

@@ -27,7 +27,7 @@ pub fn builder(directory: &Path, log: &str) -> Builder {
     let tuning = Tuning {
         record_bytes: RECORD_BYTES,
         dirty_bytes: 256 << 10,
-        snapshot_tail_bytes: 32 << 10,
+        snapshot_tail_bytes: 8 << 10,
         ..Tuning::default()
     };
     let builder = Store::builder(directory).log(log).unencrypted();

@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use pagewake::internals::check_running;
-use pagewake::{Builder, ErrorKind, Store};
+use pagewake::{Builder, Connection, ErrorKind, Store};
 
 use self::clients::Clients;
 use self::event::Event;
@@ -43,10 +43,7 @@ pub fn run(options: &Options) -> ! {
         scope.spawn(|| {
             loop {
                 if let Err(error) = serve(builder.clone(), options.read_only, &clients) {
-                    match error.kind() {
-                        ErrorKind::Fenced => Event::Fenced.emit(),
-                        _ => Event::Complaint(format!("it stopped: {error:?}")).emit(),
-                    }
+                    Event::of(&error).emit();
                 }
                 thread::sleep(REOPEN_PAUSE);
             }
@@ -71,13 +68,13 @@ fn serve(builder: Builder, is_read_only: bool, clients: &Clients) -> pagewake::R
         }
         opened => opened?,
     };
-    let connection = standby.connect()?;
+    let read = || clients.read(connect(|| standby.connect())?, false, || standby.check());
     if is_read_only {
-        return clients.read(connection, false, || standby.check());
+        return read();
     }
     let store = thread::scope(|scope| {
         // A promotion ends these reads, and so does its failure.
-        scope.spawn(|| clients.read(connection, false, || standby.check()));
+        scope.spawn(read);
         standby.clone().promote()
     })?;
     drop(standby);
@@ -89,11 +86,22 @@ fn serve(builder: Builder, is_read_only: bool, clients: &Clients) -> pagewake::R
 
 fn lead(store: &Store, clients: &Clients) -> pagewake::Result<()> {
     let is_running = || check_running(store);
-    let (reading, writing) = (store.connect()?, [store.connect()?, store.connect()?]);
+    let connect = || connect(|| is_running().and_then(|()| store.connect()));
+    let (reading, writing) = (connect()?, [connect()?, connect()?]);
     thread::scope(|scope| {
         for connection in writing {
             scope.spawn(|| clients.write(connection, is_running));
         }
         clients.read(reading, true, is_running)
     })
+}
+
+/// Connecting reads a page, which may have to come from a snapshot that is out of reach.
+fn connect(attempt: impl Fn() -> pagewake::Result<Connection>) -> pagewake::Result<Connection> {
+    loop {
+        match attempt() {
+            Err(error) if error.kind() == ErrorKind::Unavailable => thread::sleep(REOPEN_PAUSE),
+            outcome => return outcome,
+        }
+    }
 }

@@ -6,6 +6,7 @@ use std::fmt::Write;
 
 use anyhow::Result;
 
+use crate::round::Round;
 use crate::run::Run;
 
 const STYLE: &str = "body { font-family: sans-serif; max-width: 1100px; margin: auto } \
@@ -31,7 +32,8 @@ pub fn text(run: &Run) -> String {
         text += &format!("{:>8}  {}\n", count.found, count.name);
     }
     text += &format!("\n{} in {} s\n", verdict(run), run.elapsed.as_secs());
-    (run.failures().iter()).fold(text, |text, failure| text + failure + "\n")
+    let excuses = run.rounds.iter().filter_map(Round::excuse);
+    (run.failures().into_iter().chain(excuses)).fold(text, |text, line| text + &line + "\n")
 }
 
 pub fn html(run: &Run) -> Result<String> {
@@ -44,6 +46,7 @@ pub fn html(run: &Run) -> Result<String> {
     );
     for round in &run.rounds {
         let verdict = match round.failures().is_empty() {
+            true if round.fault_of_nats.is_some() => "damaged by NATS, and refused",
             true => "passed",
             false => "FAILED",
         };

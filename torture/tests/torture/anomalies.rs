@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use pagewake_torture::check::AnomalyKind::{self, *};
 use pagewake_torture::check::check;
+use pagewake_torture::cluster::Backend;
 use pagewake_torture::history::{History, Outcome, Step, Transaction};
+use pagewake_torture::round::Round;
 
 /// Parses `ROLE START END OUTCOME STEP…`. The role is `primary` or `standbyN`. A step is `x+1`,
 /// which appends, or `x=1,2`, which reads.
@@ -80,7 +82,7 @@ fn an_unknown_outcome_cannot_take_effect_before_it_starts() {
 
 #[test]
 fn an_append_is_lost_if_it_was_acknowledged_or_seen() {
-    assert_finds(&[LostAppend], &["primary 1 2 ok x+1"], "x=");
+    assert_finds(&[LostAppend, Stale], &["primary 1 2 ok x+1"], "x=");
     let seen = ["primary 1 2 unknown x+1", "standby1 3 4 ok x=1"];
     assert_finds(&[LostAppend, NotAPrefix], &seen, "x=");
     let torn = ["primary 1 2 unknown x+1 y+1"];
@@ -178,4 +180,29 @@ fn the_store_has_to_come_back_on_every_node() {
         spoil(&mut history);
         assert_eq!(kinds(&history), [NoProgress]);
     }
+}
+
+#[test]
+fn a_fault_of_nats_excuses_a_refusal_and_no_wrong_answer() {
+    let fails = |transactions: &[&str], evidence: Option<&str>| {
+        let mut history = history(transactions, "x=");
+        history.last_read = None;
+        let mut round = Round {
+            seed: 0,
+            backend: Backend::UpgradedNats,
+            faults: Vec::new(),
+            facts: Default::default(),
+            anomalies: check(&history),
+            fault_of_nats: evidence.map(String::from),
+            history,
+        };
+        round.facts.refusals.push("damaged".into());
+        !round.failures().is_empty()
+    };
+    assert!(fails(&[], None));
+    assert!(!fails(&[], Some("proof")));
+    assert!(fails(
+        &["primary 1 2 ok x+1", "primary 3 4 ok x="],
+        Some("proof")
+    ));
 }

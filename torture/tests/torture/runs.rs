@@ -21,7 +21,9 @@ fn torture(arguments: &[&str]) -> (bool, String, String) {
 fn a_short_run_on_nats_and_minio_passes() {
     let (has_passed, printed, report) = torture(&["directed", "short"]);
     assert!(has_passed, "{printed}");
-    assert!(!printed.contains(" 0  elections"), "{printed}");
+    for missing in [" 0  elections", " 0  takeovers"] {
+        assert!(!printed.contains(missing), "{printed}");
+    }
     assert!(report.contains("PASSED"));
     assert_eq!(report.matches("</svg>").count(), 2);
 }
