@@ -7,9 +7,12 @@
 //!
 //! A seed gives a [`Script`]. Any subset of its steps is a script too, which is how [`shrink`]
 //! works.
+//!
+//! [`cluster`] is a second simulation, of several nodes and their clocks.
 
 #![forbid(unsafe_code)]
 
+pub mod cluster;
 pub mod machine;
 mod model;
 pub mod reference;

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::Parser;
-use pagewake_simulator::{Script, Tally, reference, run, shrink};
+use pagewake_simulator::{Script, Tally, cluster, reference, run, shrink};
 
 /// Crashes and recovers stores, and checks them against plain SQLite
 #[derive(Parser)]
@@ -18,7 +18,7 @@ struct Arguments {
     /// How many seeds to run
     #[arg(long, default_value_t = 1)]
     seeds: u64,
-    /// Stop early, after this many crash-and-recover cycles
+    /// Stop early, after this many cycles
     #[arg(long)]
     cycles: Option<u64>,
     /// Run the script in this file instead
@@ -27,6 +27,12 @@ struct Arguments {
     /// Run the checks on the reference file system instead
     #[arg(long, conflicts_with = "script")]
     reference: bool,
+    /// Simulate several nodes, their clocks and their links instead
+    #[arg(long, conflicts_with_all = ["script", "reference", "no_shrink"])]
+    cluster: bool,
+    /// Print what the nodes do
+    #[arg(long, requires = "cluster")]
+    trace: bool,
     /// Leave a failing script as long as it is
     #[arg(long)]
     no_shrink: bool,
@@ -51,8 +57,17 @@ fn main() -> anyhow::Result<ExitCode> {
             continue;
         }
         let script = Script::generate(seed);
-        match run(&script) {
+        let outcome = match arguments.cluster {
+            true => cluster::run(seed, arguments.trace).map(|outcome| outcome.tally),
+            false => run(&script),
+        };
+        match outcome {
             Ok(tally) => total.add(&tally),
+            Err(failure) if arguments.cluster => {
+                eprintln!("seed {seed} fails: {failure:#}");
+                eprintln!("Replay it with --cluster --trace --seed {seed}.\nBefore it:\n{total}");
+                return Ok(ExitCode::FAILURE);
+            }
             Err(failure) => {
                 eprintln!("seed {seed} fails: {failure:#}\nReplay it with --seed {seed}.");
                 if !arguments.no_shrink {

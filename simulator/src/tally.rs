@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 pub const CYCLES: &str = "crash-and-recover cycles";
+pub const CLUSTER_CYCLES: &str = "cycles of several nodes";
 
 /// How often each thing happened.
 #[derive(Debug, Default, PartialEq)]
@@ -17,7 +18,10 @@ impl Tally {
     }
 
     pub fn cycles(&self) -> u64 {
-        self.0.get(CYCLES).copied().unwrap_or(0)
+        [CYCLES, CLUSTER_CYCLES]
+            .iter()
+            .filter_map(|kind| self.0.get(*kind))
+            .sum()
     }
 
     pub(crate) fn count(&mut self, what: impl Into<String>) {

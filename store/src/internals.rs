@@ -97,6 +97,11 @@ pub fn crash(store: &Store) {
     }
 }
 
+/// Stops as a killed process would: dirty pages are lost.
+pub fn crash_standby(standby: &Standby) {
+    standby.abandon();
+}
+
 /// Replays to the head of the log, on this thread.
 pub fn catch_up(standby: &Standby) -> Result<()> {
     standby.catch_up()

@@ -212,6 +212,11 @@ impl Standby {
         self.0.close()
     }
 
+    /// As [`Self::close`], without a flush.
+    pub(crate) fn abandon(&self) {
+        let _ = self.0.shared.close(|_| Ok(()));
+    }
+
     pub(crate) fn view(&self) -> Result<Arc<Version>> {
         self.0.shared.page_store()?.view()
     }
@@ -225,7 +230,7 @@ impl Following {
     fn close(&self) -> Result<()> {
         let server = self.server.lock().take();
         server.iter().for_each(Server::stop);
-        self.shared.close()
+        self.shared.close(Follower::flush)
     }
 }
 
@@ -367,14 +372,14 @@ impl Shared {
         self.context.config.environment.sleep(OUTAGE_PAUSE);
     }
 
-    fn close(&self) -> Result<()> {
+    fn close(&self, flush: fn(&Follower) -> Result<()>) -> Result<()> {
         self.is_stopping.store(true, Ordering::Relaxed);
         self.end(LogError::Closed.into());
         let Some(follower) = self.follower.lock().take() else {
             return Ok(());
         };
         let flushed = match self.role {
-            Role::Standby => follower.flush(),
+            Role::Standby => flush(&follower),
             _ => Ok(()),
         };
         follower.page_store.shut_down();

@@ -1,0 +1,197 @@
+//! Chooses the fault of a cycle, and injects it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::network::link::{CHANNELS, LinkFault, Trouble};
+use super::node::{Duty, Ending, Node};
+use super::nodes::Nodes;
+use super::setup::pick;
+
+const HOUR_MILLIS: i64 = 3_600_000;
+/// Longer than a pin lasts unless it is renewed, and than a step between records that is trusted.
+const LONG_SUSPEND: Duration = Duration::from_secs(70 * 60);
+
+#[derive(Clone, Copy, Debug, PartialEq, derive_more::Display)]
+pub enum Kind {
+    #[display("{_0}")]
+    Link(Trouble),
+    #[display("a pause")]
+    Pause,
+    #[display("a suspend")]
+    Suspend,
+    #[display("a suspend of 70 minutes")]
+    LongSuspend,
+    #[display("a wall clock that jumps by seconds")]
+    NearJump,
+    #[display("a wall clock that jumps by hours or years")]
+    FarJump,
+    #[display("a kill")]
+    Kill,
+    #[display("a kill and a lost directory")]
+    LostDirectory,
+    #[display("a close")]
+    Close,
+    #[display("a forced takeover")]
+    Force,
+    #[display("a full log")]
+    FullLog,
+}
+
+/// In parts of 10,000. A restart opens RocksDB, which takes as long as several other cycles.
+const WEIGHTS: [(Kind, u32); 18] = [
+    (Kind::Link(Trouble::Cut), 900),
+    (Kind::Link(Trouble::Refusing), 900),
+    (Kind::Link(Trouble::LosesRequests), 700),
+    (Kind::Link(Trouble::LosesAnswers), 900),
+    (Kind::Link(Trouble::Slow), 900),
+    (Kind::Link(Trouble::LateRequests), 900),
+    (Kind::Link(Trouble::LateAnswers), 900),
+    (Kind::Link(Trouble::Flaky), 900),
+    (Kind::Pause, 1000),
+    (Kind::Suspend, 1000),
+    (Kind::LongSuspend, 15),
+    (Kind::NearJump, 485),
+    (Kind::FarJump, 30),
+    (Kind::Kill, 150),
+    (Kind::LostDirectory, 50),
+    (Kind::Close, 100),
+    (Kind::Force, 130),
+    (Kind::FullLog, 40),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, derive_more::Display)]
+pub enum Target {
+    #[display("the primary")]
+    Primary,
+    #[display("a standby")]
+    Standby,
+    #[display("the reader")]
+    Reader,
+    #[display("every node")]
+    Everyone,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Fault {
+    pub kind: Kind,
+    pub target: Target,
+    pub length: Duration,
+}
+
+impl Fault {
+    pub fn choose(rng: &mut Rng, lease: Duration) -> Self {
+        use Target::{Everyone, Primary, Reader, Standby};
+        let mut draw = rng.u32(..WEIGHTS.iter().map(|(_, weight)| weight).sum::<u32>());
+        let is_drawn = |(_, weight): &&(Kind, u32)| {
+            draw.checked_sub(*weight).map(|rest| draw = rest).is_none()
+        };
+        let kind = WEIGHTS
+            .iter()
+            .find(is_drawn)
+            .map_or(Kind::Pause, |found| found.0);
+        let target = match kind {
+            Kind::LongSuspend | Kind::FullLog => Everyone,
+            Kind::NearJump | Kind::FarJump => Primary,
+            Kind::Force => Standby,
+            Kind::Kill | Kind::LostDirectory | Kind::Close => {
+                pick(rng, &[Primary, Primary, Primary, Primary, Standby, Reader])
+            }
+            _ => pick(
+                rng,
+                &[
+                    Primary, Primary, Primary, Primary, Standby, Standby, Reader, Everyone,
+                ],
+            ),
+        };
+        // Most end before a standby takes over, some just about then, and some long after.
+        let leases = match rng.u8(..20) {
+            ..14 => 0.05 + rng.f32() * 0.65,
+            14..18 => 0.7 + rng.f32() * 0.6,
+            _ => 1.3 + rng.f32() * 1.7,
+        };
+        let length = match kind {
+            Kind::LongSuspend => LONG_SUSPEND,
+            _ => lease.mul_f32(leases),
+        };
+        Self {
+            kind,
+            target,
+            length,
+        }
+    }
+
+    fn victims(&self, nodes: &Nodes, rng: &mut Rng) -> Vec<Arc<Node>> {
+        let role = |node: &Node| match node.duty() {
+            Duty::Read => Target::Reader,
+            _ if node.session().is_some_and(|open| open.store().is_some()) => Target::Primary,
+            _ => Target::Standby,
+        };
+        let all = nodes.all.iter().cloned();
+        match self.target {
+            Target::Everyone => all.collect(),
+            target => {
+                Vec::from_iter(rng.choice(Vec::from_iter(all.filter(|node| role(node) == target))))
+            }
+        }
+    }
+
+    /// Returns the true time at which it has ended.
+    pub fn inject(&self, nodes: &Nodes, rng: &mut Rng) -> Duration {
+        let (world, start) = (&nodes.world, nodes.world.now());
+        let end = start + self.length;
+        let mut channels = CHANNELS.to_vec();
+        if rng.u8(..3) == 0 {
+            rng.shuffle(&mut channels);
+            channels.truncate(rng.usize(1..CHANNELS.len()));
+        }
+        for node in self.victims(nodes, rng) {
+            world.trace(format_args!(
+                "{self:?} on {}, {channels:?}",
+                node.machine.name
+            ));
+            let wall_error = node.machine.wall_error.clone();
+            let end_by = |ending, rng: &mut Rng| node.end(ending, nodes.next_duty(&node, rng), end);
+            match self.kind {
+                Kind::Link(trouble) => node.machine.link.add(LinkFault {
+                    trouble,
+                    channels: channels.clone(),
+                    start,
+                    end,
+                }),
+                Kind::Pause | Kind::Suspend | Kind::LongSuspend => {
+                    if let Some(process) = node.process().filter(|process| !process.is_dead()) {
+                        process.clock.freeze(start, end, self.kind != Kind::Pause);
+                    }
+                }
+                Kind::NearJump => wall_error.store(world.setup.wall_error(rng), Relaxed),
+                Kind::FarJump => {
+                    let hours = pick(rng, &[2, 30, 9000]) * pick(rng, &[-1, 1]);
+                    wall_error.store(hours * HOUR_MILLIS, Relaxed);
+                    let near = world.setup.wall_error(rng);
+                    (world.timeline).after(self.length, move || wall_error.store(near, Relaxed));
+                }
+                Kind::Kill => end_by(Ending::Kill, rng),
+                Kind::LostDirectory => end_by(Ending::KillAndLoseDirectory, rng),
+                Kind::Close => end_by(Ending::Close, rng),
+                Kind::Force if node.duty() == Duty::Follow && node.session().is_some() => {
+                    node.reassign(Duty::TakeOver)
+                }
+                Kind::Force => node.end(Ending::Close, Duty::OpenByForce, start),
+                Kind::FullLog => {
+                    let mut server = world.server.lock();
+                    server.quota = (end, server.stored_bytes);
+                }
+            }
+        }
+        match self.kind {
+            Kind::Link(
+                Trouble::Slow | Trouble::LateRequests | Trouble::LateAnswers | Trouble::Flaky,
+            ) => end + self.length / 2,
+            _ => end,
+        }
+    }
+}
