@@ -278,15 +278,16 @@ impl Follower {
         &mut self,
         play: impl FnOnce(&mut Player) -> Result<Option<Played>, LogError>,
     ) -> Result<bool> {
-        let unapplied = self.unapplied.take();
-        let Some(played) = unapplied.map_or_else(|| play(&mut self.player), |old| Ok(Some(old)))?
-        else {
+        if self.unapplied.is_none() {
+            self.unapplied = play(&mut self.player)?;
+        }
+        // The record stays in place meanwhile, so that not even a panic can make this skip it.
+        if let Some(played) = &self.unapplied {
+            (self.page_store).fetch_for(&played.record, || self.player.upcoming())?;
+        }
+        let Some(played) = self.unapplied.take() else {
             return Ok(false);
         };
-        if let Err(error) = (self.page_store).fetch_for(&played.record, || self.player.upcoming()) {
-            self.unapplied = Some(played);
-            return Err(error);
-        }
         if matches!(&played.record.body, Some(Body::Handoff(handoff)) if handoff.is_branch) {
             return Err(self.context.nothing_to_start_from());
         }
