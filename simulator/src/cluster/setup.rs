@@ -45,7 +45,7 @@ impl Setup {
             skew: lease * pick(rng, &[1, 5]),
             slot_bytes: pick(rng, &[160, 1 << 20, 1 << 20]),
             dirty_bytes: pick(rng, &[96 << 10, 16 << 20, 16 << 20]),
-            snapshot_tail_bytes: pick(rng, &[32 << 10, 128 << 10]),
+            snapshot_tail_bytes: pick(rng, &[12 << 10, 40 << 10]),
             unacknowledged_bytes: pick(rng, &[256, 8 << 20, 8 << 20]),
         }
     }
