@@ -58,7 +58,12 @@ fn main() -> anyhow::Result<ExitCode> {
         }
         let script = Script::generate(seed);
         let outcome = match arguments.cluster {
-            true => cluster::run(seed, arguments.trace).map(|outcome| outcome.tally),
+            true => cluster::run(seed, arguments.trace).map(|outcome| {
+                if arguments.trace {
+                    eprintln!("The digest of seed {seed} is {:016x}.", outcome.digest);
+                }
+                outcome.tally
+            }),
             false => run(&script),
         };
         match outcome {

@@ -8,6 +8,22 @@ use pagewake_simulator::{Script, Step};
 /// The seeds that `simulator.rs` runs without a fault.
 const SEEDS: &str = "60";
 
+/// The faults for the simulation of several nodes, each with the check that is meant to catch it.
+const OF_SEVERAL_NODES: [(&str, &str); 10] = [
+    ("READ_AFTER_LEASE", "lease"),
+    ("EARLY_TAKEOVER", "stale"),
+    ("QUEUED_AS_REFUSED", "doubled"),
+    ("FENCED_BY_ITSELF", "refused"),
+    ("OLD_PAGES_AFTER_TRIM", "prefix"),
+    ("HALF_RETENTION", "retention"),
+    ("APPEND_WITHOUT_DEADLINE", "timeout"),
+    ("LATE_TAKEOVER", "progress"),
+    ("FOLLOWING_GIVEN_UP", "progress"),
+    ("PROMOTION_GIVEN_UP", "healing"),
+];
+const OF_BOTH: [(&str, &str); 2] = [("SKIP_FENCE", "lost"), ("PINNED_PACK_SWEPT", "pin")];
+const CLUSTER_SEEDS: u64 = 40;
+
 fn simulate(fault: Option<&str>, arguments: &[&str]) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_simulate"));
     command.envs(fault.map(|fault| (format!("PLANT_{fault}"), "1")));
@@ -17,7 +33,8 @@ fn simulate(fault: Option<&str>, arguments: &[&str]) -> Output {
 #[test]
 fn the_same_seeds_catch_each_planted_fault() {
     let hooks = include_str!("../faults.patch").split("\"PLANT_").skip(1);
-    let faults = BTreeSet::from_iter(hooks.filter_map(|rest| rest.split('"').next()));
+    let mut faults = BTreeSet::from_iter(hooks.filter_map(|rest| rest.split('"').next()));
+    faults.retain(|fault| OF_SEVERAL_NODES.iter().all(|(other, _)| fault != other));
     assert_eq!(faults.len(), 12);
     for fault in faults {
         let output = simulate(Some(fault), &["--seeds", SEEDS, "--no-shrink"]);
@@ -28,6 +45,22 @@ fn the_same_seeds_catch_each_planted_fault() {
         );
         assert_eq!(output.status.code(), Some(1));
         println!("{fault}: {}", report.lines().next().unwrap());
+    }
+}
+
+#[test]
+fn each_check_of_several_nodes_catches_its_planted_fault() {
+    for (fault, check) in OF_SEVERAL_NODES.into_iter().chain(OF_BOTH) {
+        // With some seeds, another check is the first to notice.
+        let caught = (0..CLUSTER_SEEDS).find_map(|seed| {
+            let output = simulate(Some(fault), &["--cluster", "--seed", &seed.to_string()]);
+            let report = String::from_utf8_lossy(&output.stderr);
+            let line = report.lines().find(|line| line.starts_with("seed "))?;
+            line.contains(&format!(": {check}: "))
+                .then(|| line.to_string())
+        });
+        let line = caught.unwrap_or_else(|| panic!("the check \"{check}\" missed {fault}"));
+        println!("{fault}: {line}");
     }
 }
 

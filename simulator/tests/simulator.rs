@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use pagewake_simulator::{Script, Tally, migration, reference, run};
+use pagewake_simulator::{Script, Tally, cluster, migration, reference, run};
 
 const SEEDS: Range<u64> = 0..60;
+const CLUSTER_SEEDS: Range<u64> = 0..12;
 
 fn run_seeds(seeds: impl Iterator<Item = u64>) {
     let mut total = Tally::default();
@@ -41,6 +42,35 @@ fn even_seeds_keep_every_promise() {
 #[test]
 fn odd_seeds_keep_every_promise() {
     run_seeds(SEEDS.skip(1).step_by(2));
+}
+
+fn run_cluster(seed: u64) -> cluster::Outcome {
+    cluster::run(seed, false).unwrap_or_else(|failure| panic!("seed {seed}: {failure:#}"))
+}
+
+#[test]
+fn several_nodes_keep_every_promise() {
+    let mut total = Tally::default();
+    for seed in CLUSTER_SEEDS {
+        total.add(&run_cluster(seed).tally);
+    }
+    for covered in [
+        "cycles by outcome: another primary took over",
+        "commits: OutcomeUnknown",
+        "commits: Fenced",
+        "reads on a primary: Unavailable",
+        "pinned commits read after their log was trimmed",
+        "restores of the oldest commit that is retained",
+    ] {
+        assert!(total.0.contains_key(covered), "no {covered} in {total}");
+    }
+}
+
+#[test]
+fn a_seed_gives_several_nodes_the_same_run_each_time() {
+    let [first, again, other] = [100, 100, 101].map(run_cluster);
+    assert_eq!(first, again);
+    assert_ne!(first.digest, other.digest);
 }
 
 #[test]

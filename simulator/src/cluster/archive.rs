@@ -34,8 +34,6 @@ pub struct Archive {
     far_jumps: u32,
     /// The retention does not cover commits from before this true time.
     covered_since: Duration,
-    /// How much older than it is a far jump can make a snapshot look.
-    misdated_by: Duration,
 }
 
 impl Archive {
@@ -46,7 +44,6 @@ impl Archive {
             pinned: None,
             far_jumps: 0,
             covered_since: Duration::ZERO,
-            misdated_by: Duration::ZERO,
         })
     }
 
@@ -60,12 +57,14 @@ impl Archive {
     }
 
     pub fn release_pin(&mut self) {
-        self.pinned.take().map_or((), Past::close);
+        if let Some(past) = self.pinned.take() {
+            past.close();
+        }
     }
 
     fn oldest_covered(&self) -> Option<Acknowledged> {
         let setup = &self.world.setup;
-        let period = (setup.retain?).checked_sub(setup.skew * 2 + self.misdated_by)?;
+        let period = (setup.retain?).checked_sub(setup.skew * 2)?;
         let since = (self.world.now().saturating_sub(period)).max(self.covered_since);
         let history = self.world.history.lock();
         let recent =

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use super::network::link::{CHANNELS, LinkFault, Trouble};
 use super::node::{Duty, Ending, Node};
 use super::nodes::Nodes;
-use super::setup::pick;
+use super::setup::{Setup, pick};
 
 const HOUR_MILLIS: i64 = 3_600_000;
 /// Longer than a pin lasts unless it is renewed, and than a step between records that is trusted.
@@ -41,7 +41,8 @@ pub enum Kind {
     FullLog,
 }
 
-/// In parts of 10,000. A restart opens RocksDB, which takes as long as several other cycles.
+const MAX_WEIGHT: u32 = 1000;
+/// Restarts are rarer, since opening RocksDB takes as long as several other cycles.
 const WEIGHTS: [(Kind, u32); 18] = [
     (Kind::Link(Trouble::Cut), 900),
     (Kind::Link(Trouble::Refusing), 900),
@@ -83,16 +84,14 @@ pub struct Fault {
 }
 
 impl Fault {
-    pub fn choose(rng: &mut Rng, lease: Duration) -> Self {
+    pub fn choose(rng: &mut Rng, setup: &Setup) -> Self {
         use Target::{Everyone, Primary, Reader, Standby};
-        let mut draw = rng.u32(..WEIGHTS.iter().map(|(_, weight)| weight).sum::<u32>());
-        let is_drawn = |(_, weight): &&(Kind, u32)| {
-            draw.checked_sub(*weight).map(|rest| draw = rest).is_none()
+        let kind = loop {
+            let at = rng.usize(..WEIGHTS.len());
+            if setup.kinds & 1 << at != 0 && rng.u32(..MAX_WEIGHT) < WEIGHTS[at].1 {
+                break WEIGHTS[at].0;
+            }
         };
-        let kind = WEIGHTS
-            .iter()
-            .find(is_drawn)
-            .map_or(Kind::Pause, |found| found.0);
         let target = match kind {
             Kind::LongSuspend | Kind::FullLog => Everyone,
             Kind::NearJump | Kind::FarJump => Primary,
@@ -115,7 +114,7 @@ impl Fault {
         };
         let length = match kind {
             Kind::LongSuspend => LONG_SUSPEND,
-            _ => lease.mul_f32(leases),
+            _ => setup.lease.mul_f32(leases),
         };
         Self {
             kind,
@@ -127,7 +126,7 @@ impl Fault {
     fn victims(&self, nodes: &Nodes, rng: &mut Rng) -> Vec<Arc<Node>> {
         let role = |node: &Node| match node.duty() {
             Duty::Read => Target::Reader,
-            _ if node.session().is_some_and(|open| open.store().is_some()) => Target::Primary,
+            _ if node.session().is_some_and(|open| open.is_primary()) => Target::Primary,
             _ => Target::Standby,
         };
         let all = nodes.all.iter().cloned();

@@ -33,7 +33,7 @@ use self::archive::Archive;
 use self::faults::{Fault, Kind};
 use self::history::History;
 use self::node::Duty;
-use self::nodes::Nodes;
+use self::nodes::{Call, Fit, Nodes};
 use self::session::Session;
 use self::setup::Setup;
 use self::time::clock::TRUE_RATE;
@@ -110,7 +110,7 @@ fn direct(world: &Arc<World>) -> Result<()> {
         let mut archive = Archive::new(world)?;
         nodes.settle(rng)?;
         for _ in 0..CYCLES_PER_SEED {
-            let fault = Fault::choose(rng, world.setup.lease);
+            let fault = Fault::choose(rng, &world.setup);
             unless_stuck(world, fault.length, || {
                 run_cycle(&nodes, &mut archive, fault, rng)
             })?;
@@ -150,9 +150,9 @@ fn run_cycle(nodes: &Nodes, archive: &mut Archive, fault: Fault, rng: &mut Rng) 
     };
     (nodes.manager).sleep((setup.latency * requests).mul_f32(rng.f32()));
     let mut end = begin_fault(nodes, archive, fault, rng);
-    if rng.u8(..8) == 0 {
+    if rng.u8(..setup.cycles_per_overlap) == 0 {
         (nodes.manager).sleep(fault.length.min(setup.lease * 2).mul_f32(rng.f32()));
-        let second = Fault::choose(rng, setup.lease);
+        let second = Fault::choose(rng, setup);
         if second.kind != Kind::LongSuspend {
             end = end.max(begin_fault(nodes, archive, second, rng));
             world.count("cycles in which a second fault overlapped");
@@ -174,8 +174,8 @@ fn run_cycle(nodes: &Nodes, archive: &mut Archive, fault: Fault, rng: &mut Rng) 
 }
 
 /// Returns `requests`, the number of messages that the call takes.
-fn call_now(nodes: &Nodes, call: nodes::Call, requests: u32) -> u32 {
-    nodes.call_after(Duration::ZERO, true, call);
+fn call_now(nodes: &Nodes, call: Call, requests: u32) -> u32 {
+    nodes.call_after(Duration::ZERO, Session::is_primary, call);
     requests
 }
 
@@ -185,8 +185,8 @@ fn begin_fault(nodes: &Nodes, archive: &mut Archive, fault: Fault, rng: &mut Rng
     let some_time = |rng: &mut Rng| fault.length.mul_f32(rng.f32());
     if fault.kind == Kind::FarJump {
         archive.allow_for_far_jump(fault.length);
-        nodes.call_after(some_time(rng), true, Session::write);
-        nodes.call_after(some_time(rng), true, Session::snapshot);
+        nodes.call_after(some_time(rng), Session::is_primary, Session::write);
+        nodes.call_after(some_time(rng), Session::is_primary, Session::snapshot);
     }
     // Now and then two standbys race.
     if fault.length > lease && rng.u8(..8) == 0 {
@@ -197,14 +197,18 @@ fn begin_fault(nodes: &Nodes, archive: &mut Archive, fault: Fault, rng: &mut Rng
         idle.for_each(|node| node.reassign(Duty::Promote));
     }
     let end = fault.inject(nodes, rng);
-    let calls = if fault.length > lease { 10 } else { 3 };
+    if fault.length > lease * 2 && rng.u8(..8) == 0 {
+        nodes.call_after(lease * 5 / 4, Session::is_writer, Session::outrun_others);
+    }
+    let calls = if fault.length > lease { 8 } else { 3 };
     for _ in 0..rng.u8(1..=calls) {
-        let (needs_primary, call): (_, nodes::Call) = match rng.u8(..5) {
-            0 | 1 => (true, Session::write),
-            2 | 3 => (true, Session::read),
-            _ => (false, Session::read),
+        // Clients cannot know which primary is the true one.
+        let (fit, call): (Fit, Call) = match rng.u8(..5) {
+            0 | 1 => (Session::is_primary, Session::write),
+            2 | 3 => (Session::is_primary, Session::read),
+            _ => (Session::is_follower, Session::read),
         };
-        nodes.call_after(some_time(rng), needs_primary, call);
+        nodes.call_after(some_time(rng), fit, call);
     }
     end
 }

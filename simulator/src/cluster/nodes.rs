@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use fastrand::Rng;
 use pagewake::{ErrorKind, Position, internals};
-use pagewake_recoverylog::Environment;
 
 use super::node::{Duty, Ending, Node};
 use super::session::{Role, Session};
@@ -14,6 +13,7 @@ use super::time::process::Process;
 use super::time::timeline::NEVER;
 use super::world::World;
 
+pub type Fit = fn(&Session) -> bool;
 pub type Call = fn(&Session) -> Result<()>;
 
 #[derive(Clone)]
@@ -39,11 +39,14 @@ impl Nodes {
         for (name, duty) in [("b", Duty::Promote), ("c", Duty::Follow), ("r", Duty::Read)] {
             all.push(Node::start(world, manager, name, duty)?);
         }
-        Ok(Self {
+        let nodes = Self {
             world: world.clone(),
             manager: manager.clone(),
             all: all.into(),
-        })
+        };
+        let shared = nodes.clone();
+        manager.start_now(move || shared.probe_takeovers());
+        Ok(nodes)
     }
 
     fn sessions(&self) -> impl Iterator<Item = Arc<Session>> {
@@ -65,22 +68,38 @@ impl Nodes {
         }
     }
 
-    /// After `delay`, makes `call` on a node that has the store open, as a primary if that is asked
-    /// for. Clients cannot know which primary is the true one.
-    pub fn call_after(&self, delay: Duration, needs_primary: bool, call: Call) {
+    /// After `delay`, makes `call` on one of the nodes that `fit` by then.
+    pub fn call_after(&self, delay: Duration, fit: Fit, call: Call) {
         let nodes = self.clone();
         self.world.timeline.after(delay, move || {
-            let fits = |session: &Arc<Session>| session.store().is_some() == needs_primary;
-            let fitting = Vec::from_iter(nodes.sessions().filter(fits));
-            let Some(session) = nodes.world.timeline.random().choice(&fitting) else {
-                return;
-            };
-            // A call that has not begun must not keep the store open.
-            let (weak, world) = (Arc::downgrade(session), nodes.world);
-            session.client.process.spawn(Box::new(move || {
-                world.check(|| weak.upgrade().map_or(Ok(()), |session| call(&session)))
-            }));
+            let fitting = Vec::from_iter(nodes.sessions().filter(|session| fit(session)));
+            if let Some(session) = nodes.world.timeline.random().choice(&fitting) {
+                session.call_soon(call);
+            }
         });
+    }
+
+    /// A stale read is most likely right after a takeover. So after every other one, a client
+    /// commits on the new primary at once, and then reads on the old.
+    fn probe_takeovers(&self) {
+        let mut known = None;
+        while !self.manager.is_dead() {
+            self.manager.wait_until(Some(self.world.change()), NEVER);
+            let Some(writer) = self.writer() else {
+                continue;
+            };
+            let account = Some(writer.client.account);
+            if std::mem::replace(&mut known, account) != account
+                && self.world.timeline.random().bool()
+            {
+                let nodes = self.clone();
+                writer.call_soon(move |writer| {
+                    writer.write()?;
+                    nodes.call_after(Duration::ZERO, Session::is_replaced, Session::read);
+                    Ok(())
+                });
+            }
+        }
     }
 
     /// With no fault left, a commit must be acknowledged within the bound. Within as long again,

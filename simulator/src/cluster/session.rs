@@ -84,9 +84,21 @@ impl Session {
         }
     }
 
+    pub fn is_primary(&self) -> bool {
+        self.store().is_some()
+    }
+
+    pub fn is_follower(&self) -> bool {
+        !self.is_primary()
+    }
+
+    pub fn is_replaced(&self) -> bool {
+        self.is_primary() && !self.is_writer()
+    }
+
     /// Whether it is a primary that the log has not replaced.
     pub fn is_writer(&self) -> bool {
-        self.store().is_some() && self.world.server.lock().writer == Some(self.client.account)
+        self.is_primary() && self.world.server.lock().writer == Some(self.client.account)
     }
 
     pub fn create_tables(&self) -> Result<()> {
@@ -197,7 +209,7 @@ impl Session {
             "prefix: a read went back to commit {number}, from {floor}"
         );
         self.floor.fetch_max(number, Relaxed);
-        if self.store().is_none() {
+        if self.is_follower() {
             return Ok(());
         }
         let account = self.world.server.lock().accounts[self.client.account];
@@ -218,6 +230,16 @@ impl Session {
     pub fn expect(&self, token: Token) {
         let number = self.world.history.lock().number(token);
         self.floor.fetch_max(number, Relaxed);
+    }
+
+    /// Makes a call on a new thread. Until that has begun, it does not keep the store open.
+    pub fn call_soon(self: &Arc<Self>, call: impl FnOnce(&Self) -> Result<()> + Send + 'static) {
+        let this = Arc::downgrade(self);
+        self.client.process.spawn(Box::new(move || {
+            if let Some(session) = this.upgrade() {
+                session.world.check(|| call(&session));
+            }
+        }));
     }
 
     /// Makes a call on this thread. The process must not be frozen.
@@ -276,6 +298,11 @@ impl Session {
             0 => commit.wait(),
             _ => await_commit(&self.client.process, commit),
         })
+    }
+
+    /// Two snapshots, with commits before each, let the log be trimmed up to the first.
+    pub fn outrun_others(&self) -> Result<()> {
+        (0..2).try_for_each(|_| self.write().and_then(|()| self.snapshot()))
     }
 
     pub fn snapshot(&self) -> Result<()> {

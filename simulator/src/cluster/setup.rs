@@ -25,6 +25,10 @@ pub struct Setup {
     pub dirty_bytes: usize,
     pub snapshot_tail_bytes: u64,
     pub unacknowledged_bytes: usize,
+    /// One cycle in this many has a second fault.
+    pub cycles_per_overlap: u8,
+    /// A bit for each kind of fault that occurs. With few kinds, they meet each other more often.
+    pub kinds: u32,
 }
 
 pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
@@ -47,6 +51,12 @@ impl Setup {
             dirty_bytes: pick(rng, &[96 << 10, 16 << 20, 16 << 20]),
             snapshot_tail_bytes: pick(rng, &[12 << 10, 40 << 10]),
             unacknowledged_bytes: pick(rng, &[256, 8 << 20, 8 << 20]),
+            cycles_per_overlap: pick(rng, &[2, 8, 16]),
+            kinds: if rng.bool() {
+                u32::MAX
+            } else {
+                rng.u32(..) | 1 << rng.u32(..10)
+            },
         }
     }
 

@@ -40,7 +40,11 @@ impl Backend for Client {
                 return reply.send(server.read(from));
             }
             let (filled, unfilled) = (Arc::downgrade(reply), reply.clone());
-            let answer = move |slots| filled.upgrade().map_or((), |reply| reply.send(slots));
+            let answer = move |slots| {
+                if let Some(reply) = filled.upgrade() {
+                    reply.send(slots);
+                }
+            };
             server.answer_at_next_append(from, Box::new(answer));
             timeline.after(wait, move || unfilled.send(Ok(Vec::new())));
         });
