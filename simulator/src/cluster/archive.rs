@@ -32,6 +32,8 @@ pub struct Archive {
     machine: Machine,
     pinned: Option<Past>,
     far_jumps: u32,
+    /// The true time from which every wall clock is about right again.
+    far_until: Duration,
     /// The retention does not cover commits from before this true time.
     covered_since: Duration,
 }
@@ -43,6 +45,7 @@ impl Archive {
             machine: world.machine("archive")?,
             pinned: None,
             far_jumps: 0,
+            far_until: Duration::ZERO,
             covered_since: Duration::ZERO,
         })
     }
@@ -50,8 +53,9 @@ impl Archive {
     /// The retention allows for one far jump, and a pin for none.
     pub fn allow_for_far_jump(&mut self, length: Duration) {
         self.far_jumps += 1;
+        self.far_until = self.far_until.max(self.world.now() + length);
         if self.far_jumps > 1 {
-            self.covered_since = self.world.now() + length;
+            self.covered_since = self.far_until;
         }
         self.release_pin();
     }
@@ -84,7 +88,9 @@ impl Archive {
             }
         }
         match self.pinned.take() {
-            None if rng.u32(..CYCLES_PER_PIN) == 0 => self.pinned = self.pin(nodes)?,
+            None if rng.u32(..CYCLES_PER_PIN) == 0 && self.world.now() > self.far_until => {
+                self.pinned = self.pin(nodes)?
+            }
             Some(past) if self.is_trimmed(&past.commit) && rng.u8(..20) == 0 => {
                 past.check()
                     .context("pin: a pinned snapshot cannot be read")?;

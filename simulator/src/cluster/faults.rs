@@ -81,6 +81,8 @@ pub struct Fault {
     pub kind: Kind,
     pub target: Target,
     pub length: Duration,
+    /// How long a wall clock stays far off. That must not keep the nodes from recovering.
+    pub aftermath: Duration,
 }
 
 impl Fault {
@@ -120,6 +122,7 @@ impl Fault {
             kind,
             target,
             length,
+            aftermath: length * rng.u32(1..100),
         }
     }
 
@@ -171,7 +174,7 @@ impl Fault {
                     let hours = pick(rng, &[2, 30, 9000]) * pick(rng, &[-1, 1]);
                     wall_error.store(hours * HOUR_MILLIS, Relaxed);
                     let near = world.setup.wall_error(rng);
-                    (world.timeline).after(self.length, move || wall_error.store(near, Relaxed));
+                    (world.timeline).after(self.aftermath, move || wall_error.store(near, Relaxed));
                 }
                 Kind::Kill => end_by(Ending::Kill, rng),
                 Kind::LostDirectory => end_by(Ending::KillAndLoseDirectory, rng),

@@ -142,6 +142,10 @@ fn unless_stuck<T>(world: &Arc<World>, extra: Duration, work: impl FnOnce() -> T
 fn run_cycle(nodes: &Nodes, archive: &mut Archive, fault: Fault, rng: &mut Rng) -> Result<()> {
     let (world, setup) = (&nodes.world, &nodes.world.setup);
     let takeovers = world.server.lock().takeovers;
+    // Otherwise the primary's last sign of life would always be the last cycle's commit.
+    if rng.u8(..3) == 0 {
+        (nodes.manager).sleep((setup.lease / 2).mul_f32(rng.f32()));
+    }
     // The fault meets a commit or a snapshot at any of its requests, or an idle primary.
     let requests = match rng.u8(..100) {
         0 => call_now(nodes, Session::snapshot, 30),
@@ -184,7 +188,7 @@ fn begin_fault(nodes: &Nodes, archive: &mut Archive, fault: Fault, rng: &mut Rng
     let lease = nodes.world.setup.lease;
     let some_time = |rng: &mut Rng| fault.length.mul_f32(rng.f32());
     if fault.kind == Kind::FarJump {
-        archive.allow_for_far_jump(fault.length);
+        archive.allow_for_far_jump(fault.aftermath);
         nodes.call_after(some_time(rng), Session::is_primary, Session::write);
         nodes.call_after(some_time(rng), Session::is_primary, Session::snapshot);
     }

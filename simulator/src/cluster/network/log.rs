@@ -9,7 +9,7 @@ use pagewake_recoverylog::{
 };
 
 use super::client::Client;
-use super::link::Channel;
+use super::link::{Channel, LinkFault, Trouble};
 
 impl Backend for Client {
     fn max_slot_bytes(&self) -> usize {
@@ -83,10 +83,20 @@ impl LeaseCell for Client {
         self.call(Channel::Lease, |server| server.lease.clone())
     }
 
+    /// A late renewal does most harm if it lands right behind another, which nobody has seen yet.
     fn put(&self, value: Bytes) -> Result<()> {
         let (account, sent_at) = (self.account, self.process.uptime());
+        let (now, mut rng) = (self.process.timeline.now(), self.process.timeline.random());
+        let is_late =
+            |fault: LinkFault| matches!(fault.trouble, Trouble::LateRequests | Trouble::Cut);
+        if self.link.fault(Channel::Lease, now).is_some_and(is_late) && rng.bool() {
+            self.server.lock().stray_renewals.push(value);
+            return self.receive(&self.send(Channel::Lease, |_, _| {}), Duration::ZERO);
+        }
+        let is_overwritten = rng.u8(..4) == 0;
         self.call(Channel::Lease, move |server| {
-            server.lease = Some(value.clone());
+            let stray = server.stray_renewals.pop_if(|_| is_overwritten);
+            server.lease = stray.or_else(|| Some(value.clone()));
             server.note_sign(account, sent_at);
         })
     }

@@ -33,6 +33,8 @@ pub struct Server {
     /// Until this true time, the log takes nothing beyond this many bytes.
     pub quota: (Duration, u64),
     pub lease: Option<Bytes>,
+    /// Renewals that are still on their way, long after their senders gave up.
+    pub stray_renewals: Vec<Bytes>,
     pub objects: Arc<InMemory>,
     waiters: Vec<(Slot, Waiter)>,
     pub accounts: Vec<Account>,
