@@ -61,10 +61,12 @@ pub fn count_expired(places: &[Bookmark], now: SystemTime, period: Duration) -> 
     let now = now.duration_since(UNIX_EPOCH).unwrap_or_default();
     let (mut later, mut longest_pause) = (now, Duration::ZERO);
     let newest_expired = places.iter().rposition(|place| {
-        // The chain's time is not misled by a clock that was behind, but keeps one that was ahead.
         let time = match Duration::from_micros(place.chain.time_micros) {
-            time if time <= now => time,
-            _ => Duration::from_micros(place.chain.clock_micros()),
+            // The chain's time keeps that of a clock that was ahead.
+            time if time > now => Duration::from_micros(place.chain.clock_micros()),
+            // It stands still while a clock is behind, so the place can be as new as the next.
+            _ if place.chain.clock_behind_micros > 0 => later,
+            time => time,
         };
         let step = later.saturating_sub(time);
         if step > MAX_TRUSTED_STEP {
@@ -191,6 +193,15 @@ mod tests {
                     "{error}: {horizon} at {last}"
                 );
             }
+        }
+    }
+
+    #[test]
+    fn history_does_not_age_early_after_a_clock_was_behind_for_long() {
+        let clock = |hour: u64| YEAR * u64::from(!(3..=8).contains(&hour)) + hour * HOUR;
+        for last in 9..=20 {
+            let horizon = kept((1..=last).map(clock), 5 * HOUR).1.unwrap_or(0);
+            assert!(last - horizon >= 5, "{horizon} at {last}");
         }
     }
 
