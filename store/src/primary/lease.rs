@@ -29,9 +29,9 @@ pub fn read_lease(cell: &dyn LeaseCell) -> Result<Lease, LogError> {
 }
 
 impl Primary {
-    /// Steps down if it `may_be_asked` to and the lease names a later primary. Otherwise it renews
+    /// Steps down if it `should_ask` and the lease names a later primary. Otherwise it renews
     /// the lease, if that `is_due`.
-    fn renew(&self, lease: Lease, is_due: bool, may_be_asked: bool) -> Result<()> {
+    fn renew(&self, lease: Lease, is_due: bool, should_ask: bool) -> Result<()> {
         let (Some(cell), Some(term)) = (self.context.log.lease(), &self.lease) else {
             return Ok(());
         };
@@ -39,7 +39,7 @@ impl Primary {
             self.log(Body::Changes(Changes::default()))?;
             self.recorder.proceed();
         }
-        if may_be_asked && read_lease(cell)?.epoch > lease.epoch {
+        if should_ask && read_lease(cell)?.epoch > lease.epoch {
             self.stop(LogError::Fenced);
         } else if is_due {
             let sent_at = self.context.uptime();
@@ -148,12 +148,14 @@ async fn keep_renewing(primary: Weak<Primary>, duration: Duration) -> Option<()>
             // A renewal that failed may have been seen, so the next must differ from it.
             lease.renewals += 1;
             // A value from before the first renewal may be left from an older log of the same name.
-            let may_be_asked = renewed_at.is_some() && !is_idle;
+            let may_be_asked = renewed_at.is_some();
             // On S3 a look takes two requests, so it goes with every other renewal.
             let should_look = is_idle && !has_just_looked;
             has_just_looked = should_look;
             let renew = move |found: &Primary| {
-                let renewed = found.renew(lease, is_due, may_be_asked);
+                // After a lapse there may be a successor, whose renewals this one must not overwrite.
+                let should_ask = may_be_asked && (!is_idle || !found.has_lease());
+                let renewed = found.renew(lease, is_due, should_ask);
                 if should_look {
                     found.spawn(Primary::look_for_successor);
                 }

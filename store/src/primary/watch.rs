@@ -65,11 +65,12 @@ impl Watch {
             return Ok(Verdict::Free);
         };
         let asked_at = now();
-        let mut signs = (tip.chain.position, read_lease(cell)?);
-        if signs.1.epoch < tip.chain.epoch.get() {
-            // A fenced primary's late renewal says nothing about this one.
-            signs.1 = before.map_or_else(Lease::default, |((_, lease), _)| lease);
-        }
+        let signs = (tip.chain.position, read_lease(cell)?);
+        // A fenced primary's late renewal does not show that this one lives. It still restarts the
+        // watch, as it may have overwritten a renewal on which this one relies.
+        let shows_life = |((position, _), _): ((Position, Lease), Duration)| {
+            position != signs.0 || signs.1.epoch >= tip.chain.epoch.get()
+        };
         // The primary may also have been unable to renew while the log was slow, so one look counts
         // for half a lease at most.
         let stalled = (now() - started).saturating_sub(lease / 2);
@@ -79,7 +80,7 @@ impl Watch {
         self.seen = unchanged.or(Some((signs, now())));
         Ok(match unchanged {
             Some((_, since)) if asked_at.saturating_sub(since) >= lease => Verdict::Free,
-            None if before.is_some() => Verdict::Alive,
+            None if before.is_some_and(shows_life) => Verdict::Alive,
             _ => Verdict::Silent,
         })
     }
