@@ -5,7 +5,7 @@ use std::process::{Command, Output};
 
 use pagewake_simulator::{Script, Step};
 
-/// The seeds that `simulator.rs` runs without a fault.
+/// The seeds that `simulator/main.rs` runs without a fault.
 const SEEDS: &str = "60";
 
 /// The faults for the simulation of several nodes, each with the check that is meant to catch it.

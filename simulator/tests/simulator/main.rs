@@ -1,11 +1,15 @@
 //! The simulation at a size for every change. `planted.rs` shows that its checks can fail.
 
+mod late_renewal;
+
 use std::ops::Range;
 
 use pagewake_simulator::{Script, Tally, cluster, migration, reference, run};
 
 const SEEDS: Range<u64> = 0..60;
 const CLUSTER_SEEDS: Range<u64> = 0..12;
+/// With 13, a late renewal once hid a live one, and a standby took over too early.
+const ONCE_FAILED: [u64; 1] = [13];
 
 fn run_seeds(seeds: impl Iterator<Item = u64>) {
     let mut total = Tally::default();
@@ -51,7 +55,7 @@ fn run_cluster(seed: u64) -> cluster::Outcome {
 #[test]
 fn several_nodes_keep_every_promise() {
     let mut total = Tally::default();
-    for seed in CLUSTER_SEEDS {
+    for seed in CLUSTER_SEEDS.chain(ONCE_FAILED) {
         total.add(&run_cluster(seed).tally);
     }
     for covered in [
