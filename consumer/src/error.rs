@@ -35,6 +35,8 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    /// It has been retried for as long as is allowed.
+    pub(crate) is_final: bool,
 }
 
 impl Error {
@@ -48,6 +50,7 @@ impl Error {
             kind,
             message: message.to_string(),
             source: None,
+            is_final: false,
         }
     }
 
@@ -57,6 +60,7 @@ impl Error {
             kind,
             message: cause.to_string(),
             source: Some(cause.into()),
+            is_final: false,
         }
     }
 

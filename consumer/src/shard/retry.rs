@@ -32,10 +32,12 @@ impl Retry {
     }
 
     /// How long to wait before the next attempt, or the error if there is to be none.
-    pub fn failed(&mut self, error: Error) -> Result<Duration> {
+    pub fn failed(&mut self, mut error: Error) -> Result<Duration> {
         let now = Instant::now();
         let (since, warned) = self.failing.get_or_insert((now, now));
-        if error.kind() != ErrorKind::Unavailable || (self.gives_up && now - *since > ONCE_LIMIT) {
+        // The mark keeps an outer retry, which reopens the shard, from starting the wait again.
+        error.is_final |= self.gives_up && now - *since > ONCE_LIMIT;
+        if error.kind() != ErrorKind::Unavailable || error.is_final {
             return Err(error);
         }
         let error = error.within(&self.place);

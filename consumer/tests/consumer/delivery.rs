@@ -87,7 +87,13 @@ fn nothing_is_published_until_the_log_has_its_commit() {
     // The next batch does not wait for the log.
     bus.send(1..12);
     while applied.recv_timeout(PATIENCE).unwrap() < 12 {}
-    assert_eq!(bus.client.count("results"), 0);
+    // Time for an output that has not waited to arrive.
+    std::thread::sleep(Duration::from_millis(500));
+    assert_eq!(
+        bus.client.count("results"),
+        0,
+        "published before its commit"
+    );
     assert_eq!(node.status()[0].next_offset, Some(1));
     proxy.set_down(false);
     bus.await_exact(0..12);
@@ -110,6 +116,16 @@ fn outputs_wait_in_the_store_for_a_stream_to_take_them() {
         .wait()
         .unwrap();
     bus.assert_exact(0..100);
+}
+
+#[test]
+fn a_node_that_is_only_to_catch_up_gives_up_on_outputs_that_nothing_takes() {
+    let bus = Bus::nats(1);
+    bus.client.api("STREAM.DELETE.results", Value::Null);
+    bus.send(0..100);
+    let node = bus.consumer("a").once(true).start(add_up).unwrap();
+    eventually("its end", || node.status()[0].is_stopped.then_some(()));
+    assert_says(node.wait().unwrap_err(), "cannot publish to results.all");
 }
 
 #[test]
