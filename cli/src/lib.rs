@@ -27,6 +27,13 @@ mod sql;
 mod status;
 mod transfer;
 
+/// For Pagewake's own fuzz targets.
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::ffi::is_complete;
+    pub use crate::sql::script::statements;
+}
+
 use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::process::ExitCode;

@@ -42,3 +42,12 @@ pub mod sqlite;
 mod tls;
 #[cfg(any(feature = "postgresql", feature = "mssql"))]
 mod verifier;
+
+/// For Pagewake's own fuzz targets. Each reads its input, and panics if it finds a fault.
+#[doc(hidden)]
+pub mod fuzzing {
+    #[cfg(feature = "mysql")]
+    pub use crate::mysql::fuzzing as mysql;
+    #[cfg(feature = "postgresql")]
+    pub use crate::postgresql::fuzzing as postgresql;
+}

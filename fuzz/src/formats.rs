@@ -1,9 +1,10 @@
-//! Manifests, packs and page deltas.
+//! Manifests and their envelopes, packs and page deltas.
 
 use std::path::{Component, Path};
 
 use pagewake::internals::{decode_manifest, delta, read_pack};
-use pagewake_proto::PackIndex;
+use pagewake_proto::{FORMAT_VERSION, PackIndex};
+use pagewake_recoverylog::{Cipher, DataKey, StoreId};
 use prost::Message;
 
 const BLOCK_BYTES: usize = 4096;
@@ -26,6 +27,50 @@ pub fn manifest(input: &[u8]) {
             );
         }
     }
+}
+
+/// The first line is edits, each a place and bits to flip, and the rest is a manifest. Encrypted, it
+/// must read as it does in the clear, but not once it has been edited or moved. The same goes for a
+/// wrapped key. Pins have this envelope too.
+pub fn envelope(input: &[u8]) {
+    let mut parts = input.splitn(2, |byte| *byte == b'\n');
+    let [edits, message] = [(); 2].map(|()| parts.next().unwrap_or_default());
+    let seal = |body: &[u8]| [&crc32fast::hash(body).to_le_bytes()[..], body].concat();
+    let edited = |body: &[u8]| {
+        let mut copy = body.to_vec();
+        for [at, bits] in edits.as_chunks().0 {
+            copy[usize::from(*at) % body.len()] ^= bits;
+        }
+        copy.truncate(body.len().saturating_sub(edits.len() % 2 * edits.len()));
+        (copy != body).then(|| seal(&copy))
+    };
+    let (cipher, other) = (Cipher::new(&[7; 32]), Cipher::new(&[8; 32]));
+    let read = |name, bytes: &[u8], cipher| decode_manifest(name, bytes, cipher).ok();
+
+    let plain = seal(&[&[FORMAT_VERSION, 0], message].concat());
+    let mut body = [&[FORMAT_VERSION, 1], message].concat();
+    cipher.encrypt(b"manifests/a", &mut body, 2);
+    let encrypted = seal(&body);
+    let expected = read("a", &plain, None);
+    assert_eq!(read("a", &encrypted, Some(&cipher)), expected);
+    for (name, bytes, cipher) in [
+        ("a", &plain, Some(&cipher)),
+        ("a", &encrypted, None),
+        ("a", &encrypted, Some(&other)),
+        ("b", &encrypted, Some(&cipher)),
+    ] {
+        assert_eq!(read(name, bytes, cipher), None);
+    }
+    if let Some(edited) = edited(&body) {
+        assert_eq!(read("a", &edited, Some(&cipher)), None);
+    }
+
+    let wrapped = DataKey::generate().wrap(StoreId(1), &cipher);
+    let opens = |bytes: &[u8], store| DataKey::from_wrapped(bytes, StoreId(store), &cipher).is_ok();
+    assert!(opens(&wrapped, 1) && !opens(&wrapped, 2));
+    // The version is not authenticated, and every older one reads alike.
+    let is_new = |edited: &Vec<u8>| edited.get(5..) != wrapped.get(5..);
+    assert!(!(edited(&wrapped[4..]).filter(is_new)).is_some_and(|edited| opens(&edited, 1)));
 }
 
 /// The input's first byte says how long the index is, which ends the rest.

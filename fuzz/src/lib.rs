@@ -6,13 +6,37 @@
 
 mod formats;
 mod log;
+mod texts;
 
-pub use formats::{delta, manifest, pack};
-pub use log::{chain, record, segment};
+use pagewake_etl_drivers::fuzzing::{mysql, postgresql};
 use pagewake_simulator::Script;
 
+pub type Target = fn(&[u8]);
+
+/// Each has a directory of that name in `seeds`.
+pub const TARGETS: &[(&str, Target)] = &[
+    ("binder", binder),
+    ("chain", log::chain),
+    ("checkpoint", texts::checkpoint),
+    ("delta", formats::delta),
+    ("envelope", formats::envelope),
+    ("job_file", job_file),
+    ("manifest", formats::manifest),
+    ("message", message),
+    ("mysql_json", mysql::json),
+    ("mysql_rows", mysql::rows),
+    ("mysql_text", mysql::text),
+    ("pack", formats::pack),
+    ("pgoutput", postgresql::pgoutput),
+    ("record", log::record),
+    ("script", texts::script),
+    ("segment", log::segment),
+    ("sql_crash", sql_crash),
+    ("url", texts::url),
+];
+
 /// SQL with crash points: the input picks the simulator's steps.
-pub fn sql_crash(input: &[u8]) {
+fn sql_crash(input: &[u8]) {
     let script = Script::from_bytes(input);
     if let Err(failure) = pagewake_simulator::run(&script) {
         panic!("{failure:#}\n{script}");
@@ -20,7 +44,7 @@ pub fn sql_crash(input: &[u8]) {
 }
 
 /// The frames between a store's processes. What is read must be written and read again unchanged.
-pub fn message(input: &[u8]) {
+fn message(input: &[u8]) {
     use pagewake_client::channel::{read_frame, write_frame};
     use pagewake_client::protocol::{Reply, Request};
     macro_rules! check {
@@ -43,14 +67,14 @@ pub fn message(input: &[u8]) {
 }
 
 /// Job files and step files.
-pub fn job_file(input: &[u8]) {
+fn job_file(input: &[u8]) {
     if let Err(error) = pagewake_etl::internals::parse_job(input) {
         assert_eq!(error.kind(), pagewake_etl::ErrorKind::Config, "{error}");
     }
 }
 
 /// Each dialect's parameter binder, and the statement step's references.
-pub fn binder(input: &[u8]) {
+fn binder(input: &[u8]) {
     pagewake_etl::internals::parse_sql(&String::from_utf8_lossy(input));
 }
 
@@ -61,23 +85,13 @@ mod tests {
     /// An input that once failed joins the seeds, and is a test from then on.
     #[test]
     fn every_seed_passes_its_target() {
-        type Target = fn(&[u8]);
-        let targets: [(&str, Target); _] = [
-            ("message", message),
-            ("record", record),
-            ("segment", segment),
-            ("manifest", manifest),
-            ("pack", pack),
-            ("delta", delta),
-            ("chain", chain),
-            ("sql_crash", sql_crash),
-            ("job_file", job_file),
-            ("binder", binder),
-        ];
-        for (name, target) in targets {
-            let directory = format!("{}/seeds/{name}", env!("CARGO_MANIFEST_DIR"));
-            for seed in std::fs::read_dir(directory).unwrap() {
-                target(&std::fs::read(seed.unwrap().path()).unwrap());
+        let seeds = concat!(env!("CARGO_MANIFEST_DIR"), "/seeds");
+        assert_eq!(std::fs::read_dir(seeds).unwrap().count(), TARGETS.len());
+        for (name, target) in TARGETS {
+            for seed in std::fs::read_dir(format!("{seeds}/{name}")).unwrap() {
+                let path = seed.unwrap().path();
+                println!("{}", path.display());
+                target(&std::fs::read(path).unwrap());
             }
         }
     }

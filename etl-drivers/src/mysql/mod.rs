@@ -10,5 +10,6 @@ mod log;
 mod transaction;
 
 pub(crate) use connect::configure;
+pub use log::fuzzing;
 
 pub(crate) const KEYS: &[&str] = &["timeout"];

@@ -23,5 +23,6 @@ mod statement;
 mod transaction;
 
 pub(crate) use driver::configure;
+pub use log::fuzzing;
 
 pub(crate) const KEYS: &[&str] = &["timeout"];

@@ -164,26 +164,31 @@ impl Definition {
                 _ => return Ok(definition),
             };
 
-        let words = Vec::from_iter(words(&sql, true));
+        definition.read(&sql, schema, status.folds_names);
+        Ok(definition)
+    }
+
+    /// Takes in the text of `SHOW CREATE TABLE`.
+    pub fn read(&mut self, sql: &str, schema: &str, folds_names: bool) {
+        let words = Vec::from_iter(words(sql, true));
         let mut lasting = Vec::from_iter(words.iter().map(|word| word.text));
         if let Some(rest) = after(&words, &["AUTO_INCREMENT", "="]) {
             let counter = words.len() - rest.len();
             lasting.drain(counter - 2..=counter);
         }
-        definition.digest = digest(&lasting);
+        self.digest = digest(&lasting);
         let items = items(&words);
         if let Some(column) = zoned_virtual_column(&items) {
             let why = format!("its virtual column {column} is logged in each writer's time zone");
-            definition.why_opaque.get_or_insert(why);
+            self.why_opaque.get_or_insert(why);
         }
         for item in items {
             if item.first().is_some_and(|word| word.is("PRIMARY")) {
-                definition.primary_key = column_names(item);
+                self.primary_key = column_names(item);
             }
-            let key = foreign_key(item, schema, status.folds_names);
-            definition.foreign_keys.extend(key);
+            let key = foreign_key(item, schema, folds_names);
+            self.foreign_keys.extend(key);
         }
-        Ok(definition)
     }
 }
 

@@ -8,11 +8,18 @@ use mysql::consts::ColumnType;
 use super::bytes::ParseBuf;
 use super::values::{self, Question};
 
+/// The server's own limit.
+const MAX_DEPTH: usize = 100;
+/// No byte takes more to spell than a control character's six.
+const MAX_GROWTH: usize = 8;
+
 /// `None` if there is any doubt. Parts that the server has to spell are added to `questions`.
 pub(super) fn decode(bytes: &[u8], questions: &mut Vec<Question>) -> Option<mysql::Value> {
     let mut writer = Writer {
         text: Vec::new(),
         questions,
+        depth: 0,
+        max_bytes: MAX_GROWTH * bytes.len().max(1),
     };
     let value = match bytes {
         [] => Value::Null,
@@ -25,10 +32,26 @@ pub(super) fn decode(bytes: &[u8], questions: &mut Vec<Question>) -> Option<mysq
 struct Writer<'a> {
     text: Vec<u8>,
     questions: &'a mut Vec<Question>,
+    depth: usize,
+    max_bytes: usize,
 }
 
 impl Writer<'_> {
+    /// The offsets in a damaged document can lead in a circle, or to one value many times.
     fn value(&mut self, value: &Value<'_>) -> io::Result<()> {
+        if self.depth > MAX_DEPTH {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        self.depth += 1;
+        self.spell(value)?;
+        self.depth -= 1;
+        match self.text.len() <= self.max_bytes {
+            true => Ok(()),
+            false => Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+
+    fn spell(&mut self, value: &Value<'_>) -> io::Result<()> {
         match value {
             Value::Null => write!(self.text, "null"),
             Value::Bool(value) => write!(self.text, "{value}"),
@@ -54,6 +77,9 @@ impl Writer<'_> {
     /// A short number has only one spelling. For others, the server chooses the last digit and
     /// whether there is an exponent.
     fn double(&mut self, x: f64) -> io::Result<()> {
+        if !x.is_finite() {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
         let plain = format!("{x:?}");
         if plain.len() <= 15 && !plain.contains('e') {
             return self.text.write_all(plain.as_bytes());

@@ -14,6 +14,7 @@ mod bytes;
 mod definition;
 mod events;
 mod follower;
+pub mod fuzzing;
 mod gather;
 mod gtids;
 mod json;

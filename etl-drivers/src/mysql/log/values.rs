@@ -197,6 +197,9 @@ pub(super) fn decimal(
     let (mut rest, mut digits) = (&bytes[..], String::new());
     for width in groups.filter(|width| *width > 0) {
         let group = big_endian(rest.split_off(..packed_size(width))?);
+        if group >= 10_u64.pow(width as u32) {
+            return None;
+        }
         write!(digits, "{group:0width$}").ok()?;
     }
     let (mut integer, fraction) = digits.split_at(whole);
@@ -229,11 +232,9 @@ fn temporal(code: u8, bytes: &[u8]) -> Option<Value> {
     // Each byte after those of the seconds adds two decimal places.
     let split = |number: u64, whole_bytes: usize| {
         let more = (bytes.len() - whole_bytes) as u32;
-        let fraction = (number & ((1 << (8 * more)) - 1)) as u32;
-        Some((
-            number >> (8 * more),
-            fraction * 100_u32.pow(3_u32.checked_sub(more)?),
-        ))
+        let unit = 100_u32.pow(3_u32.checked_sub(more)?);
+        let micros = (number & ((1 << (8 * more)) - 1)) as u32 * unit;
+        (micros < 1_000_000).then_some((number >> (8 * more), micros))
     };
     let (number, zero) = (big_endian(bytes), 1 << (8 * bytes.len().min(8) - 1));
     Some(match code {

@@ -5,6 +5,7 @@
 //! connection (`wire`), and `values` turns them into what a query would have given.
 
 mod follower;
+pub mod fuzzing;
 mod login;
 mod position;
 mod publications;

@@ -192,7 +192,8 @@ impl Stream {
                 end_lsn, timestamp, ..
             } => {
                 // Both times are the server's, so its clock need not agree with ours.
-                let age = Duration::from_micros((sent_at - timestamp).max(0).unsigned_abs());
+                let age =
+                    Duration::from_micros(sent_at.saturating_sub(timestamp).max(0).unsigned_abs());
                 self.committed_at = SystemTime::now().checked_sub(age);
                 self.wire.lets_gather = age > BACKLOG_AGE;
                 (self.position.lsn, self.in_transaction) = (end_lsn, false);

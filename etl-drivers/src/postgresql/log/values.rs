@@ -179,6 +179,24 @@ impl Relation {
         Ok(relation)
     }
 
+    /// For fuzzing: a table whose catalog agrees with the log, and which has nothing to compute.
+    pub fn described_by(columns: &[ColumnInfo]) -> Self {
+        let mut relation = Self::default();
+        for (place, column) in columns.iter().enumerate() {
+            let base = PgType::from_oid(column.type_id).unwrap_or(PgType::BYTEA);
+            let reading = decode::reading_of(&column.name, &base, column.type_modifier);
+            (relation.origins).push(Origin::Decoded(place, reading.decoder));
+            relation.sent.push(Sent {
+                name: column.name.to_string(),
+                type_id: column.type_id.into(),
+                modifier: column.type_modifier.into(),
+                base,
+                collation: String::new(),
+            });
+        }
+        relation
+    }
+
     /// Takes the log's description of the table. False if its tuples cannot be used.
     pub fn announce(&mut self, replica_identity: u8, columns: &[ColumnInfo]) -> bool {
         let theirs = columns
@@ -232,6 +250,15 @@ impl Relation {
         table: usize,
         gathered: Gathered,
     ) -> Result<Changes> {
+        self.convert_with(table, gathered, |tuples| self.compute(connection, tuples))
+    }
+
+    pub fn convert_with(
+        &self,
+        table: usize,
+        gathered: Gathered,
+        compute: impl FnOnce(&[Vec<ColumnData>]) -> Result<Batch>,
+    ) -> Result<Changes> {
         let Gathered {
             tuples,
             mut operations,
@@ -256,7 +283,7 @@ impl Relation {
             }
             row += 1;
         }
-        let computed = self.compute(connection, &tuples)?;
+        let computed = compute(&tuples)?;
         let mut rows = Batch::new(self.origins.len());
         for (row, tuple) in tuples.iter().enumerate() {
             let mut results = 0..;
