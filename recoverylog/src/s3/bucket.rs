@@ -222,8 +222,13 @@ impl Bucket {
         let third = || put("third", PutMode::Update(other_version.clone()));
         let overwritten =
             put("second", PutMode::Create).await? || retry_for(RECONNECTION, third).await?;
-        let is_replaced = match retry_for(RECONNECTION, || self.get_versioned(&path)).await? {
-            Some((_, version)) => put("fourth", PutMode::Update(version)).await?,
+        let get = || retry_for(RECONNECTION, || self.get_versioned(&path));
+        let is_replaced = match get().await? {
+            // A write that reaches the server twice is turned down the second time.
+            Some((_, version)) => {
+                put("fourth", PutMode::Update(version)).await?
+                    || get().await?.is_some_and(|(bytes, _)| bytes == "fourth")
+            }
             None => false,
         };
         self.delete(vec![path]).await?;

@@ -48,7 +48,8 @@ fn requests_to_s3() {
         &[&["env", &key, &secret][..], &no_certificates].concat(),
         || {
             let sweep = Sweep::new(Setting::S3Requests(Minio::start()));
-            sweep.run(sweep.cases(ON_THE_WIRE), &[]);
+            let once_failed = [Case::new(Repeat, Phase::Create, "put probe", 4)];
+            sweep.run(sweep.cases(ON_THE_WIRE), &once_failed);
         },
     );
 }
