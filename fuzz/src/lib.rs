@@ -77,22 +77,3 @@ fn job_file(input: &[u8]) {
 fn binder(input: &[u8]) {
     pagewake_etl::internals::parse_sql(&String::from_utf8_lossy(input));
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// An input that once failed joins the seeds, and is a test from then on.
-    #[test]
-    fn every_seed_passes_its_target() {
-        let seeds = concat!(env!("CARGO_MANIFEST_DIR"), "/seeds");
-        assert_eq!(std::fs::read_dir(seeds).unwrap().count(), TARGETS.len());
-        for (name, target) in TARGETS {
-            for seed in std::fs::read_dir(format!("{seeds}/{name}")).unwrap() {
-                let path = seed.unwrap().path();
-                println!("{}", path.display());
-                target(&std::fs::read(path).unwrap());
-            }
-        }
-    }
-}

@@ -67,7 +67,7 @@ pub fn script(input: &[u8]) {
     // Only white space and comments leave a finished statement finished, and they are dropped.
     expected.retain(|sql| {
         let body = sql.strip_suffix(';').filter(|_| is_whole(sql));
-        let endings = ["", "*/", " */"].map(|end| format!(";{}{end}", body.unwrap_or(sql)));
+        let endings = ["\n", " */"].map(|end| format!(";{}{end}", body.unwrap_or(sql)));
         !endings.iter().any(|sql| is_whole(sql))
     });
     let mut found = found.iter().map(|statement| &*statement.sql);

@@ -131,7 +131,9 @@ impl fmt::Display for UrlOptions {
         const RESERVED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'&').add(b'@');
         for (index, (name, value)) in self.0.iter().enumerate() {
             let separator = if index == 0 { '?' } else { '&' };
-            let value = utf8_percent_encode(value, RESERVED);
+            let value = utf8_percent_encode(value, RESERVED).to_string();
+            // This would be taken for the start of another server.
+            let value = value.replace(",nats://", "%2Cnats://");
             write!(f, "{separator}{name}={value}")?;
         }
         Ok(())

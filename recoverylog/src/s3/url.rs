@@ -51,6 +51,17 @@ pub(super) fn parse_endpoint(text: &str) -> Result<Url> {
 
 impl fmt::Display for S3Url {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "s3://{}/{}{}", self.bucket, self.prefix, self.options)
+        // White space at the very end would be dropped when this is parsed again.
+        let is_exposed = self.prefix.as_ref().ends_with(char::is_whitespace);
+        let end = if is_exposed && self.options.0.is_empty() {
+            "/"
+        } else {
+            ""
+        };
+        write!(
+            f,
+            "s3://{}/{}{end}{}",
+            self.bucket, self.prefix, self.options
+        )
     }
 }
