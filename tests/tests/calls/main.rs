@@ -57,7 +57,10 @@ fn requests_to_s3() {
 #[test]
 fn calls_to_a_file_log() {
     let sweep = Sweep::new(Setting::FileCalls);
-    let once_failed = [Case::new(Panic, Phase::Sweep, "get files", 2)];
+    let once_failed = [
+        Case::new(Panic, Phase::Standby, "get files", 3),
+        Case::new(Panic, Phase::Sweep, "get files", 2),
+    ];
     sweep.run(sweep.cases(IN_THE_PROCESS), &once_failed);
 }
 

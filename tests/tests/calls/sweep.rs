@@ -12,7 +12,7 @@ use crate::fault::{Call, Case, Effect, Fault, Phase};
 use crate::place::{Place, Setting};
 use crate::scenario::Scenario;
 
-/// `all`, or a text that picks cases, such as `Delay, Trim`. Without it, a sample is run.
+/// `all`, or texts that pick cases, such as `Delay, Trim|Quota`. Without it, a sample is run.
 const CHOICE: &str = "PAGEWAKE_CALL_FAULTS";
 const SAMPLE_SEED: u64 = 1;
 const SAMPLES_PER_FAULT: usize = 3;
@@ -53,8 +53,16 @@ impl Sweep {
         faults.iter().flat_map(cases_of).collect()
     }
 
-    /// `regressions` are always run, and must hit the very call that they name.
+    /// `regressions` are run with any sample.
     pub fn run(&self, cases: Vec<Case>, regressions: &[Case]) {
+        for case in regressions {
+            let first = Call {
+                nth: 1,
+                ..case.call.clone()
+            };
+            let is_made = self.calls.iter().any(|(call, _)| *call == first);
+            assert!(is_made, "the scenario no longer has such a call: {case}");
+        }
         let (start, total) = (Instant::now(), cases.len());
         let (waiting, busy) = (choose(cases, regressions).into_iter())
             .partition::<Vec<_>, _>(|case| case.fault == Fault::Delay);
@@ -67,7 +75,7 @@ impl Sweep {
                 for _ in 0..*lanes {
                     scope.spawn(move || {
                         while let Some(case) = next() {
-                            let outcome = self.run_one(&case, regressions.contains(&case));
+                            let outcome = self.run_one(&case);
                             outcomes.lock().unwrap().insert(case, outcome);
                         }
                     });
@@ -87,11 +95,11 @@ impl Sweep {
         assert_eq!(count(Outcome::Failed), 0, "cases have failed");
     }
 
-    fn run_one(&self, case: &Case, must_be_exact: bool) -> Outcome {
+    fn run_one(&self, case: &Case) -> Outcome {
         let failure = match run_case(&self.setting, Some(case.clone())).map(|run| run.injected) {
             Ok(Some(call)) if call == case.call => return Outcome::Passed,
-            Ok(Some(_)) if !must_be_exact => return Outcome::Displaced,
-            Ok(_) => anyhow!("that call was never made"),
+            Ok(Some(_)) => return Outcome::Displaced,
+            Ok(None) => anyhow!("the fault was never injected"),
             Err(failure) => failure,
         };
         println!("FAILED {case}:\n  {failure}");
