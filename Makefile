@@ -58,9 +58,12 @@ torture: setup servers
 	target/debug/torture random $(if $(FAULTS),--faults $(FAULTS)) \
 		$(if $(SEED),--seed $(SEED)) $(if $(CLUSTERS),--clusters $(CLUSTERS)) $(if $(BACKENDS),--backends $(BACKENDS))
 
-# CYCLES is how many crash-and-recover cycles to run, and SEED the first seed.
+# CYCLES is how many crash-and-recover cycles each of the two simulations runs, and SEED the first
+# seed. CLUSTER_CYCLES sets the cluster's alone.
+SIMULATE = cargo run --release --locked -p pagewake-simulator -- --seed $(or $(SEED),0) --seeds 1000000
 simulate: setup
-	cargo run --locked -p pagewake-simulator -- --seed $(or $(SEED),0) --seeds 1000000 --cycles $(or $(CYCLES),10000)
+	$(SIMULATE) --cycles $(or $(CYCLES),10000)
+	$(SIMULATE) --cycles $(or $(CLUSTER_CYCLES),$(CYCLES),10000) --cluster
 
 # SECONDS is the time for each target, and TARGETS picks some.
 fuzz: setup

@@ -44,7 +44,7 @@ pub enum Backend {
 
 pub enum Servers {
     Nats(Nats),
-    Minio(Mutex<Minio>),
+    Minio(Box<Mutex<Minio>>),
 }
 
 /// A fault locks the process that it is applied to.
@@ -65,7 +65,7 @@ impl Cluster {
         let network = Arc::default();
         let start_nats = |program: &Path| Nats::start(program, directory.path(), &network, journal);
         let servers = match backend {
-            Backend::Minio => Servers::Minio(Minio::start().into()),
+            Backend::Minio => Servers::Minio(Box::new(Minio::start().into())),
             Backend::NewestNats => Servers::Nats(start_nats(
                 &nats::newest_program().context("the newest NATS is not installed")?,
             )?),
