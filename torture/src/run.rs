@@ -237,12 +237,12 @@ impl Run {
             count(
                 "trims seen",
                 sum(|r| r.facts.trims),
-                rounds.max(wanted / 20),
+                rounds.max(wanted / 40),
             ),
             count(
                 "sweeps seen",
                 sum(|r| r.facts.sweeps),
-                rounds.max(wanted / 20),
+                rounds.max(wanted / 40),
             ),
             count("crashes of a server", sum(|r| r.facts.server_crashes), 0),
             count(

@@ -20,6 +20,7 @@ impl Primary {
             return Ok(());
         }
         let settled = self.drain().map(|()| self.flush_and_log_close());
+        self.end_snapshot();
         self.shut_down(&mut permit, Duration::ZERO);
         let last_commit = Position::new(self.last_commit.load(Ordering::Relaxed));
         self.recorder.wait(last_commit)?;
@@ -57,6 +58,14 @@ impl Primary {
         self.check()?;
         self.flush()?;
         self.log_close()
+    }
+
+    /// A snapshot that waits for a server would keep the directory locked after the store has closed.
+    fn end_snapshot(&self) {
+        // The snapshot's thread may be making an append, whose outcome must then count as unknown.
+        self.recorder.shut_down(Duration::ZERO);
+        self.snapshots.cancellation.cancel();
+        drop((self.snapshots.snapshotter).try_lock_for(self.context.config.commit_timeout));
     }
 
     /// For a process that is about to end, and whose directory is no longer its own.

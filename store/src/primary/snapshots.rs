@@ -32,6 +32,7 @@ impl Schedule {
     pub fn new(version: &Version) -> Self {
         Self {
             snapshotter: SlowMutex::default(),
+            cancellation: Default::default(),
             base: last_snapshot_cost(version).into(),
             is_timed: false.into(),
             freeing: Mutex::new(Freeing::Idle),
@@ -52,7 +53,8 @@ impl Primary {
             Ok((self.recorder).wait_until_logged(position, WaitLimit::Background)?)
         };
         let (context, page_store) = (&self.context, &self.page_store);
-        let taken = claim_repository(context).and_then(|repository| {
+        let taken = self.snapshots.cancellation.applied_to(|| {
+            let repository = claim_repository(context)?;
             self.flush()?;
             snapshotter.take(context, &repository, page_store, trigger, log_catalog)
         });
@@ -190,7 +192,8 @@ impl Primary {
 
     fn free_log_space(&self) {
         let one_at_a_time = self.snapshots.snapshotter.lock();
-        let freed = (self.check()).and_then(|()| free_log_space(&self.context));
+        let freed = (self.snapshots.cancellation)
+            .applied_to(|| (self.check()).and_then(|()| free_log_space(&self.context)));
         drop(one_at_a_time);
         let freed = freed.inspect_err(|error| tracing::debug!(%error, "cannot trim the full log"));
         *self.snapshots.freeing.lock() = match freed {

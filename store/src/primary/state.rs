@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use pagewake_proto::record::Body;
+use pagewake_recoverylog::runtime::Cancellation;
 use pagewake_recoverylog::scheduler::SlowMutex;
 use pagewake_recoverylog::{Backend, LogError, Position, Recorder, WaitLimit, catch_panic};
 use parking_lot::Mutex;
@@ -51,6 +52,8 @@ pub struct Primary {
 
 pub struct Schedule {
     pub snapshotter: SlowMutex<Snapshotter>,
+    /// Ends the requests of whoever holds `snapshotter`.
+    pub cancellation: Cancellation,
     /// The replay cost at which the tail starts: the last snapshot's, or the last failed attempt's.
     pub base: AtomicU64,
     /// Whether a timer runs for the tail's age.

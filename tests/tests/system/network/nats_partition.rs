@@ -1,5 +1,6 @@
-//! Partitions that leave a NATS cluster its majority.
+//! Partitions that a store on NATS has to outlast.
 
+use pagewake::Store;
 use pagewake_tests::network::Nats;
 
 use super::*;
@@ -45,4 +46,41 @@ fn a_server_that_cannot_be_asked_whether_it_syncs_is_an_outage_and_no_mistake() 
     assert!(matches!(error, LogError::Unavailable(_)), "{error:?}");
     hidden.set_down(false);
     assert_eq!(settled(|| standby.audit()), Ok(()));
+}
+
+#[test]
+fn closing_frees_the_directory_although_a_snapshot_waits_for_its_server() {
+    let (nats, directory) = (Nats::single(), tempfile::tempdir().unwrap());
+    let proxy = Proxy::to(nats.ports[0]);
+    let builder = Store::builder(directory.path()).commit_timeout(Duration::from_secs(5));
+    let proxied = builder.clone().log(Nats::url_at(&[proxy.port], "log"));
+    let store = proxied.open().unwrap();
+    store
+        .connect()
+        .unwrap()
+        .execute_batch("CREATE TABLE t (n)")
+        .unwrap();
+    // No chunk of the snapshot reaches its stream.
+    proxy.set_replacement(Some((
+        "PUB pagewake.log.snapshots.chunk",
+        "PUB pagewake.log.elsewhere.chunk",
+    )));
+    std::thread::scope(|scope| {
+        let (snapshot, store) = (scope.spawn(|| store.snapshot()), store.clone());
+        eventually("the upload to start", || {
+            let pause = || std::thread::sleep(Duration::from_millis(200));
+            proxy
+                .requests_during(pause)
+                .contains(".chunk.")
+                .then_some(())
+        });
+        let takeover = tempfile::tempdir().unwrap();
+        let successor = Store::builder(takeover.path()).log(nats.url("log"));
+        let _successor = successor.takeover(true).open().unwrap();
+        eventually("the fence", || store.check().err());
+        let _ = store.close();
+
+        builder.log(nats.url("log")).open_standby().unwrap();
+        snapshot.join().unwrap().unwrap_err();
+    });
 }
