@@ -99,6 +99,20 @@ pub fn join<A, B: Send>(here: impl FnOnce() -> A, beside: impl FnOnce() -> B + S
     })
 }
 
+/// Runs `work` on a thread that gets a smaller share of a busy processor.
+pub fn at_low_priority<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    const NICENESS: i32 = 5;
+    if scheduler::current().is_some() {
+        return work();
+    }
+    let lowered = || {
+        // On Linux this concerns only the thread. It cannot be undone, so the thread is a new one.
+        let _ = rustix::process::nice(NICENESS);
+        work()
+    };
+    join(|| (), lowered).1
+}
+
 /// The time until the next multiple of `interval`. Stores that sleep for this long wake together,
 /// which costs far less than waking one by one.
 pub fn until_tick(interval: Duration) -> Duration {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use pagewake_proto::{ManifestFile, PackIndex, PackedFile};
-use pagewake_recoverylog::Cipher;
+use pagewake_recoverylog::{Cipher, runtime};
 use pagewake_vfs::BLOCK_BYTES;
 use prost::Message;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
@@ -21,6 +21,9 @@ pub const FRAME_BLOCKS: usize = 16;
 pub const MAX_PACK_BLOCKS: u64 = 1 << 18;
 /// Snapshots are made beside commits, so speed counts for more than the last tenth of their size.
 const LEVEL: i32 = 1;
+const FRAME_BYTES: usize = FRAME_BLOCKS * BLOCK_BYTES;
+/// This many frames are gathered, and then compressed on two threads.
+const BATCH_FRAMES: usize = 32;
 
 /// Ties encrypted bytes to one place in one pack.
 fn place(pack: &str, offset: u64) -> Vec<u8> {
@@ -31,7 +34,7 @@ fn place(pack: &str, offset: u64) -> Vec<u8> {
 pub struct PackWriter {
     name: String,
     cipher: Option<Arc<Cipher>>,
-    compressor: Compressor<'static>,
+    compressors: [Compressor<'static>; 2],
     index: PackIndex,
     /// The current file's blocks, and the bytes of those that are in no frame yet.
     blocks: Vec<u64>,
@@ -45,10 +48,11 @@ pub struct PackWriter {
 
 impl PackWriter {
     pub fn new(name: String, cipher: Option<Arc<Cipher>>) -> Result<Self> {
+        let compressor = || Compressor::new(LEVEL).map_err(Error::unavailable);
         Ok(Self {
             name,
             cipher,
-            compressor: Compressor::new(LEVEL).map_err(Error::unavailable)?,
+            compressors: [compressor()?, compressor()?],
             index: PackIndex::default(),
             blocks: Vec::new(),
             unframed: Vec::new(),
@@ -70,8 +74,8 @@ impl PackWriter {
         self.blocks.push(index);
         self.block_count += 1;
         self.unframed.extend_from_slice(block);
-        match self.blocks.len() % FRAME_BLOCKS {
-            0 => self.end_frame(),
+        match self.blocks.len() % (BATCH_FRAMES * FRAME_BLOCKS) {
+            0 => self.end_frames(),
             _ => Ok(()),
         }
     }
@@ -92,23 +96,32 @@ impl PackWriter {
         })
     }
 
-    fn end_frame(&mut self) -> Result<()> {
-        if self.unframed.is_empty() {
-            return Ok(());
-        }
-        let compressed = (self.compressor.compress(&self.unframed)).map_err(Error::unavailable)?;
+    fn end_frames(&mut self) -> Result<()> {
+        let compress = |zstd: &mut Compressor<'_>, bytes: &[u8]| {
+            Vec::from_iter(bytes.chunks(FRAME_BYTES).map(|frame| zstd.compress(frame)))
+        };
+        let ([one, other], half) = (&mut self.compressors, BATCH_FRAMES / 2 * FRAME_BYTES);
+        let (first, second) = match self.unframed.split_at_checked(half) {
+            Some((first, second)) => runtime::join(
+                || runtime::at_low_priority(|| compress(one, first)),
+                || runtime::at_low_priority(|| compress(other, second)),
+            ),
+            None => (compress(one, &self.unframed), Vec::new()),
+        };
         self.unframed.clear();
-        let frame = self.put(&compressed);
-        let (bytes, checksum) = (frame.len() as u32, crc32fast::hash(frame));
-        if let Some(file) = self.index.files.last_mut() {
-            file.frame_bytes.push(bytes);
-            file.frame_checksums.push(checksum);
+        for compressed in first.into_iter().chain(second) {
+            let frame = self.put(&compressed.map_err(Error::unavailable)?);
+            let (bytes, checksum) = (frame.len() as u32, crc32fast::hash(frame));
+            if let Some(file) = self.index.files.last_mut() {
+                file.frame_bytes.push(bytes);
+                file.frame_checksums.push(checksum);
+            }
         }
         Ok(())
     }
 
     fn end_file(&mut self) -> Result<()> {
-        self.end_frame()?;
+        self.end_frames()?;
         if let Some(file) = self.index.files.last_mut() {
             file.runs = block_set::to_runs(self.blocks.drain(..));
         }
