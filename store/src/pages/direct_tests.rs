@@ -154,6 +154,18 @@ fn a_load_is_read_directly_and_damage_to_it_is_reported() {
 }
 
 #[test]
+fn a_load_that_fails_leaves_no_file_behind() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (on_disk, _) = loaded(&scratch.path().join("pages"));
+    let (directory, file) = (on_disk.directory(), on_disk.stored(FILE).unwrap());
+    let names = || directory.path.read_dir().unwrap().count();
+    let (before, family) = (names(), directory.family(&family_name(file)).unwrap());
+    let unordered = [5000, 4000].map(|index| (BlockKey::new(file, index), stamped(7)));
+    assert!(directory.ingest(&family, unordered.into_iter()).is_err());
+    assert_eq!(names(), before);
+}
+
+#[test]
 fn the_blocks_of_a_load_whose_flush_did_not_finish_never_show() {
     let scratch = tempfile::tempdir().unwrap();
     let path = scratch.path().join("pages");

@@ -35,7 +35,9 @@ use crate::error::{Error, ErrorKind, Result};
 pub(super) type Rocks = DBWithThreadMode<MultiThreaded>;
 
 /// RocksDB compacts a file once it has been flushed this many times.
-const FLUSHES_PER_COMPACTION: i32 = 3;
+const FLUSHES_PER_COMPACTION: i32 = 5;
+/// Each of those compactions rewrites the first level, so that is kept small.
+const FIRST_LEVEL_BYTES: u64 = 96 << 20;
 pub(super) const FLUSHED_STATE_KEY: &[u8] = b"cut";
 const INGESTED: &str = "ingested";
 /// glibc gives a buffer of this size back when it is freed, and only its used part takes memory. A
@@ -92,6 +94,7 @@ impl PageDirectory {
                 directory.rocks.drop_cf(name).map_err(failure(path))?;
             }
         }
+        remove_ingested(path)?;
         for file in flushed.files.iter().filter(|file| !file.is_shared) {
             directory.delete_beyond_end(file)?;
         }
@@ -181,12 +184,6 @@ impl PageDirectory {
             return Ok(());
         }
         let (path, options) = (self.path.join(INGESTED), options());
-        // One that a crash has left may be a link to a table file that is in use.
-        if let Err(cause) = fs::remove_file(&path)
-            && cause.kind() != io::ErrorKind::NotFound
-        {
-            return Err(Error::io("delete", &path)(cause));
-        }
         let write = || {
             let mut table = SstFileWriter::create(&options);
             table.open(&path)?;
@@ -198,7 +195,9 @@ impl PageDirectory {
             moving.set_move_files(true);
             (self.rocks).ingest_external_file_cf_opts(family, &moving, vec![&path])
         };
-        write().map_err(failure(&self.path))
+        let written = write().map_err(failure(&self.path));
+        // Half a file could keep the disk full, and the next one must not be written through a link.
+        remove_ingested(&self.path).and(written)
     }
 
     pub(super) fn family(&self, name: &str) -> Result<Arc<BoundColumnFamily<'_>>> {
@@ -212,6 +211,16 @@ impl PageDirectory {
             file,
             block,
         }
+    }
+}
+
+fn remove_ingested(directory: &Path) -> Result<()> {
+    let path = directory.join(INGESTED);
+    match fs::remove_file(&path) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+            Err(Error::io("delete", &path)(cause))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -286,6 +295,7 @@ fn options() -> Options {
     options.set_atomic_flush(true);
     options.set_compression_type(DBCompressionType::None);
     options.set_level_zero_file_num_compaction_trigger(FLUSHES_PER_COMPACTION);
+    options.set_max_bytes_for_level_base(FIRST_LEVEL_BYTES);
     options.set_compaction_readahead_size(READ_AHEAD_BYTES);
     // A table that went to the disk all at once would hold up the log's syncs.
     options.set_bytes_per_sync(1 << 20);
