@@ -22,6 +22,7 @@ use crate::error::{LogError, Result};
 pub const HEADER_BYTES: usize = 1024;
 const REPLICAS: u32 = 3;
 const MORE_THAN_ANY_STREAM_HOLDS: u64 = 1 << 59;
+const UNUSED_SUBJECT: &str = "_PAGEWAKE.unused";
 /// A frozen replica still draws requests, so it is given up on early.
 const REPLICA_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -296,8 +297,9 @@ impl Stream {
     /// Changes nothing, and returns once a majority has ordered it behind every earlier message.
     /// A message that is meant to be turned down would not do: see [`super::append`].
     pub async fn barrier(&self) -> Result<()> {
-        self.purge(json!({ "keep": MORE_THAN_ANY_STREAM_HOLDS }))
-            .await
+        // Either condition spares every message. NATS has had bugs in replaying a purge.
+        let nothing = json!({ "filter": UNUSED_SUBJECT, "keep": MORE_THAN_ANY_STREAM_HOLDS });
+        self.purge(nothing).await
     }
 
     async fn purge(&self, what: Value) -> Result<()> {
