@@ -24,6 +24,9 @@ pub fn record(input: &[u8]) {
         );
     }
     encrypted(input);
+    if let Ok(records) = frame::expand_payload([&[0; 4], input].concat().into()) {
+        assert!((1..=input.len() * 255).contains(&records.len()));
+    }
     let mut framed = Vec::new();
     framed.put_u32_le(input.len() as u32);
     framed.put_u32_le(Chain::default().checksum_of(input));
