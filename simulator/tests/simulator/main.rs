@@ -7,9 +7,11 @@ use std::ops::Range;
 use pagewake_simulator::{Script, Tally, cluster, migration, reference, run};
 
 const SEEDS: Range<u64> = 0..60;
+/// With 200131, a standby had not fetched what a new WAL referred to, and stopped at a failed fetch.
+const ONCE_FAILED: [u64; 1] = [200_131];
 const CLUSTER_SEEDS: Range<u64> = 0..12;
 /// With 13, a late renewal once hid a live one, and a standby took over too early.
-const ONCE_FAILED: [u64; 1] = [13];
+const CLUSTER_ONCE_FAILED: [u64; 1] = [13];
 
 fn run_seeds(seeds: impl Iterator<Item = u64>) {
     let mut total = Tally::default();
@@ -45,7 +47,7 @@ fn even_seeds_keep_every_promise() {
 
 #[test]
 fn odd_seeds_keep_every_promise() {
-    run_seeds(SEEDS.skip(1).step_by(2));
+    run_seeds(SEEDS.skip(1).step_by(2).chain(ONCE_FAILED));
 }
 
 fn run_cluster(seed: u64) -> cluster::Outcome {
@@ -55,7 +57,7 @@ fn run_cluster(seed: u64) -> cluster::Outcome {
 #[test]
 fn several_nodes_keep_every_promise() {
     let mut total = Tally::default();
-    for seed in CLUSTER_SEEDS.chain(ONCE_FAILED) {
+    for seed in CLUSTER_SEEDS.chain(CLUSTER_ONCE_FAILED) {
         total.add(&run_cluster(seed).tally);
     }
     for covered in [

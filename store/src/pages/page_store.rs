@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use pagewake_proto::record::Body;
-use pagewake_proto::{Action, Record};
+use pagewake_proto::{Action, Patch, Record};
 use pagewake_recoverylog::runtime::Cancellation;
 use pagewake_recoverylog::scheduler::{Condvar, SlowMutex};
 use pagewake_recoverylog::{Bookmark, Environment, LogError, catch_panic};
@@ -158,8 +158,13 @@ impl PageStore {
             let Some(Body::Changes(changes)) = &record.body else {
                 return;
             };
-            for file in (changes.files.iter()).filter(|file| file.action() == Action::Modify) {
-                for patch in (file.patches.iter()).filter(|patch| are_valid(&patch.references)) {
+            for file in &changes.files {
+                // A new file has no old blocks, but a new WAL refers to its database's.
+                let reads = |patch: &&Patch| {
+                    (file.action() == Action::Modify || !patch.references.is_empty())
+                        && are_valid(&patch.references)
+                };
+                for patch in file.patches.iter().filter(reads) {
                     version.note_blocks_read((&file.name, patch.block), &patch.references, wanted);
                 }
             }
