@@ -255,9 +255,19 @@ impl Follower {
         self.restart_if_trimmed(moved).map(drop)
     }
 
+    /// Whether `error` is of packs that the next record needs, and that a later snapshot replaces.
+    /// A sweep can come before this follower's pin, and after it has read that record.
+    fn is_swept(&self, error: &Error) -> Result<bool> {
+        if !error.is_damage() || self.unapplied.is_none() {
+            return Ok(false);
+        }
+        let names = self.context.repository()?.manifests()?;
+        Ok((names.iter()).any(|name| manifest::position_of(name) > self.position))
+    }
+
     fn restart_if_trimmed(&mut self, moved: Result<bool>) -> Result<bool> {
         match moved {
-            Err(error) if error.is_trimmed() => {
+            Err(error) if error.is_trimmed() || self.is_swept(&error)? => {
                 tracing::info!(
                     "trimming has passed this standby, which starts again from a snapshot"
                 );
