@@ -124,7 +124,7 @@ fn a_node_that_is_only_to_catch_up_gives_up_on_outputs_that_nothing_takes() {
     bus.client.api("STREAM.DELETE.results", Value::Null);
     bus.send(0..100);
     let node = bus.consumer("a").once(true).start(add_up).unwrap();
-    let waiting = std::thread::spawn(|| node.wait());
+    let waiting = std::thread::spawn(move || node.wait());
     eventually("its end", || waiting.is_finished().then_some(()));
     let error = waiting.join().unwrap().unwrap_err();
     assert_says(error, "cannot publish to results.all");

@@ -127,7 +127,11 @@ impl World {
         let state = match node.state(&self.settings) {
             Ok(state) => state,
             // A pack is checked as it is read, and `integrity_check` reports what it cannot read.
-            Err(_) if kind == DamageKind::Snapshot && is_export_refused(&store) => {
+            Err(stop)
+                if kind == DamageKind::Snapshot
+                    && (matches!(&stop, Stop::Store(error) if error.starts_with("Damaged:"))
+                        || is_export_refused(&store)) =>
+            {
                 self.tally.count("damage reported");
                 return Ok(());
             }

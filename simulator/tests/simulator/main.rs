@@ -9,7 +9,8 @@ use pagewake_simulator::{Script, Tally, cluster, migration, reference, run};
 const SEEDS: Range<u64> = 0..60;
 /// With 200131, a standby had not fetched what a new WAL referred to, and stopped at a failed fetch.
 /// With 300069, one that was behind took its swept snapshot for damage.
-const ONCE_FAILED: [u64; 2] = [200_131, 300_069];
+/// With 300393, a connection reports damage that an export does not meet.
+const ONCE_FAILED: [u64; 3] = [200_131, 300_069, 300_393];
 const CLUSTER_SEEDS: Range<u64> = 0..12;
 /// With 13, a late renewal once hid a live one, and a standby took over too early.
 const CLUSTER_ONCE_FAILED: [u64; 1] = [13];
