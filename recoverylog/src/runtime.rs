@@ -4,7 +4,8 @@
 
 use std::cell::{Cell, RefCell};
 use std::panic::resume_unwind;
-use std::sync::{OnceLock, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -82,35 +83,53 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
 pub fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     match scheduler::current() {
         Some(scheduler) => scheduler.start(Box::new(work)),
-        None => drop(std::thread::Builder::new().name(name.into()).spawn(work)?),
+        None => drop(thread::Builder::new().name(name.into()).spawn(work)?),
     }
     Ok(())
 }
 
 /// Runs `here` on this thread, and `beside` on another meanwhile.
 pub fn join<A, B: Send>(here: impl FnOnce() -> A, beside: impl FnOnce() -> B + Send) -> (A, B) {
-    if scheduler::current().is_some() {
-        return (here(), beside());
-    }
-    std::thread::scope(|scope| {
-        let (thread, first) = (scope.spawn(beside), here());
-        let second = thread.join().unwrap_or_else(|panic| resume_unwind(panic));
-        (first, second)
+    thread::scope(|scope| {
+        let finish = begin(scope, thread::Builder::new(), 0, beside);
+        (here(), finish())
     })
 }
 
-/// Runs `work` on a thread that gets a smaller share of a busy processor.
-pub fn at_low_priority<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+/// Runs both on threads that get a smaller share of a busy processor.
+pub fn join_at_low_priority<A: Send, B: Send>(
+    one: impl FnOnce() -> A + Send,
+    other: impl FnOnce() -> B + Send,
+) -> (A, B) {
     const NICENESS: i32 = 5;
-    if scheduler::current().is_some() {
-        return work();
-    }
-    let lowered = || {
+    thread::scope(|scope| {
+        let finish_one = begin(scope, thread::Builder::new(), NICENESS, one);
+        let finish_other = begin(scope, thread::Builder::new(), NICENESS, other);
+        (finish_one(), finish_other())
+    })
+}
+
+/// Starts `work` on a thread, and returns what waits for it. If there is no thread to be had, that
+/// does the work itself.
+fn begin<'scope, T: Send + 'scope>(
+    scope: &'scope thread::Scope<'scope, '_>,
+    builder: thread::Builder,
+    niceness: i32,
+    work: impl FnOnce() -> T + Send + 'scope,
+) -> impl FnOnce() -> T {
+    let work = Arc::new(Mutex::new(Some(work)));
+    let run = move || work.lock().take().expect("it runs in one place")();
+    let there = run.clone();
+    let there = move || {
         // On Linux this concerns only the thread. It cannot be undone, so the thread is a new one.
-        let _ = rustix::process::nice(NICENESS);
-        work()
+        let _ = rustix::process::nice(niceness);
+        there()
     };
-    join(|| (), lowered).1
+    let thread = (scheduler::current().is_none()).then(|| builder.spawn_scoped(scope, there));
+    move || match thread {
+        Some(Ok(thread)) => thread.join().unwrap_or_else(|panic| resume_unwind(panic)),
+        _ => run(),
+    }
 }
 
 /// The time until the next multiple of `interval`. Stores that sleep for this long wake together,
@@ -183,4 +202,18 @@ where
         let late = |_| Err(LogError::unavailable("the server did not answer in time").into());
         (tokio::time::timeout(left, request).await).unwrap_or_else(late)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn work_that_gets_no_thread_is_done_by_its_caller_at_its_own_priority() {
+        let place = || (thread::current().id(), rustix::process::nice(0).unwrap());
+        let run = |builder| thread::scope(|scope| begin(scope, builder, 1, place)());
+        let here = place();
+        assert_ne!(run(thread::Builder::new()).0, here.0);
+        assert_eq!(run(thread::Builder::new().stack_size(1 << 60)), here);
+    }
 }

@@ -102,10 +102,9 @@ impl PackWriter {
         };
         let ([one, other], half) = (&mut self.compressors, BATCH_FRAMES / 2 * FRAME_BYTES);
         let (first, second) = match self.unframed.split_at_checked(half) {
-            Some((first, second)) => runtime::join(
-                || runtime::at_low_priority(|| compress(one, first)),
-                || runtime::at_low_priority(|| compress(other, second)),
-            ),
+            Some((first, second)) => {
+                runtime::join_at_low_priority(|| compress(one, first), || compress(other, second))
+            }
             None => (compress(one, &self.unframed), Vec::new()),
         };
         self.unframed.clear();
