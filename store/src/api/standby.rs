@@ -62,7 +62,8 @@ struct Shared {
 struct Published {
     page_store: Result<Arc<PageStore>>,
     tip: Bookmark,
-    /// These two are uptimes.
+    /// These three are uptimes.
+    last_moved: Duration,
     last_at_head: Duration,
     last_warned: Duration,
 }
@@ -94,6 +95,7 @@ impl Standby {
             published: Mutex::new(Published {
                 page_store: Ok(follower.page_store.clone()),
                 tip: follower.tip(),
+                last_moved: follower.context.uptime(),
                 last_at_head: follower.context.uptime(),
                 last_warned: follower.context.uptime(),
             }),
@@ -151,7 +153,7 @@ impl Standby {
         published.page_store.clone().map(drop)
     }
 
-    /// An upper bound on how old this standby's view is: the time since it last found the log's
+    /// How old this standby's view may be: the time since it last found the log's
     /// head, or the age of its last record by the primary's clock if that is less.
     pub fn lag(&self) -> Duration {
         self.0.shared.lag()
@@ -251,8 +253,10 @@ impl Follows for Shared {
         let published = self.published.lock();
         let written = published.tip.chain.clock();
         let now = self.context.config.environment.now();
-        let age = now.duration_since(written);
-        (self.context.uptime().saturating_sub(published.last_at_head)).min(age.unwrap_or_default())
+        let since = |uptime| self.context.uptime().saturating_sub(uptime);
+        // The primary's clock may be ahead, but a record is no younger than its arrival.
+        let age = now.duration_since(written).unwrap_or_default();
+        since(published.last_at_head).min(age.max(since(published.last_moved)))
     }
 
     fn check(&self) -> Result<()> {
@@ -284,7 +288,7 @@ impl Shared {
         let mut published = self.published.lock();
         if let Ok(page_store) = &mut published.page_store {
             *page_store = follower.page_store.clone();
-            published.tip = follower.tip();
+            (published.tip, published.last_moved) = (follower.tip(), self.context.uptime());
             self.moved.notify_all();
         }
     }

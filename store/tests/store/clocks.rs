@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use pagewake::{Builder, ErrorKind, Position, Store, internals};
 use pagewake_recoverylog::{Environment, Machine, Task};
 
-use crate::support::{Place, assert_refused, number};
+use crate::support::{Paused, Place, assert_refused, number};
 
 const HOUR: u64 = 60;
 const YEAR: u64 = 365 * 24 * HOUR;
@@ -104,4 +104,14 @@ fn history_lasts_a_day_whatever_one_clock_said() {
     assert_eq!(horizon(), Position::new(1));
     write_at(&place, &[8, 16, 24, 32, 40].map(|hours| hours * HOUR), true);
     assert!(horizon() > rows[4]);
+}
+
+#[test]
+fn lag_grows_though_the_primarys_clock_is_ahead() {
+    let place = Place::new();
+    let rows = write_at(&place, &[100 * YEAR], false);
+    let (builder, machine) = Paused::beneath(place.builder());
+    let reader = builder.open_at(rows[0]).unwrap();
+    machine.run_after(Duration::from_secs(60));
+    assert!(reader.lag() >= Duration::from_secs(60));
 }
