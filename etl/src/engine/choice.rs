@@ -44,6 +44,8 @@ pub(super) struct Choice {
     excluded: Vec<Selector>,
     /// SQLite: the tables that hold their contents go wherever they go.
     pub virtual_tables: Vec<VirtualTable>,
+    /// All that the catalog has listed.
+    pub listed: Vec<TableName>,
     /// The tables that would be listed, if the account could read them.
     pub forbidden: Vec<TableName>,
     /// The entries of `exclude` that match nothing.
@@ -118,6 +120,7 @@ impl Choice {
         }
         let is_empty_anyway = listed.is_empty() && chosen.is_empty();
         chosen.retain(|table| !choice.excludes(&table.name));
+        choice.listed = listed.clone();
         for name in listed {
             if !choice.admits(&name) || chosen.iter().any(|other| other.name == name) {
                 continue;

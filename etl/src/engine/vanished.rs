@@ -51,7 +51,7 @@ impl Vanished {
             match origin(run, listed).filter(|table| state.system == system && choice.admits(table))
             {
                 Some(origin)
-                    if is_gone(source, &origin, was_listed)
+                    if is_gone(source, choice, &origin, was_listed)
                         .within(format!("table {name:?}"))? =>
                 {
                     gone.push(name.clone())
@@ -114,7 +114,7 @@ impl Vanished {
             };
             let was_listed = state.table.listed_in == run.pipe.listed_schema();
             if let Some(table) = origin(run, listed).filter(is_chosen)
-                && is_gone(source, &table, was_listed).within(format!("table {name:?}"))?
+                && is_gone(source, choice, &table, was_listed).within(format!("table {name:?}"))?
             {
                 gone.push(name.clone());
             }
@@ -161,7 +161,12 @@ fn origin(run: &PipeRun<'_>, listed: &Listed) -> Option<TableName> {
     table.origin.clone().or(guess)
 }
 
-fn is_gone(source: &mut View<'_>, table: &TableName, was_listed: bool) -> Result<bool> {
+fn is_gone(
+    source: &mut View<'_>,
+    choice: &Choice,
+    table: &TableName,
+    was_listed: bool,
+) -> Result<bool> {
     // A catalog may hide a table that is forbidden, but a query tells the two cases apart.
     let probed = source.read(|tx| {
         let table = tx.dialect().table(table);
@@ -173,8 +178,15 @@ fn is_gone(source: &mut View<'_>, table: &TableName, was_listed: bool) -> Result
         Err(error) => {
             Err(error.hint("its copy is kept; grant access again, or name the tables to copy"))
         }
-        // It is a view or a partition now.
-        Ok(()) if was_listed => Ok(true),
+        // It is a view or a partition now, unless the catalog has missed it in the moment of a swap,
+        // as MariaDB's can during ALTER TABLE.
+        Ok(()) if was_listed => {
+            let listed_now = source.read(|tx| tx.tables(table.schema.as_deref()))?;
+            match listed_now.contains(table) && !choice.listed.contains(table) {
+                true => Err(Error::unavailable("it was altered as the run began")),
+                false => Ok(true),
+            }
+        }
         // Where case does not matter, the query may have found the table under its new name.
         Ok(()) => {
             Ok((source.read(|tx| tx.table(table))?).is_some_and(|now| now.name.name != table.name))

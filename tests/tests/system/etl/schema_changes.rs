@@ -1,5 +1,7 @@
 //! Tables follow their sources' columns, keys and indexes, unless the user made them.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use pagewake_tests::databases::Engine;
 
 use super::{Site, on_each_engine, on_each_engine_and_mysql};
@@ -359,4 +361,28 @@ fn a_tap_keeps_the_copies_that_it_no_longer_covers() {
     }
     assert!(site.warnings().contains("no longer kept up to date"));
     assert_eq!(site.tables(), "v,x,y");
+}
+
+/// `ALTER TABLE` swaps a table too, but for a shorter time.
+#[test]
+fn a_table_that_mariadb_is_swapping_keeps_its_copy() {
+    let tables = "CREATE TABLE t AS SELECT 1 AS n; CREATE TABLE u AS SELECT 2 AS n";
+    let site = Site::new(Engine::Mariadb, tables);
+    site.pipe(TAP, "");
+    site.run();
+    let detour = "_pagewake_a TO _pagewake_b, _pagewake_b TO _pagewake_a,".repeat(10);
+    let swap = format!("RENAME TABLE t TO _pagewake_a, {detour} _pagewake_a TO t");
+    let is_done = AtomicBool::new(false);
+    let seen = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Ordering::Relaxed) {
+                site.db.run(&swap);
+            }
+        });
+        // A run may give up, if each of its attempts meets a swap.
+        let seen = [(); 6].map(|()| (site.sandbox.run(super::RUN, b""), site.tables()).1);
+        is_done.store(true, Ordering::Relaxed);
+        seen
+    });
+    assert_eq!(seen, ["t,u"; 6]);
 }
