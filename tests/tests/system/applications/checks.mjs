@@ -57,6 +57,17 @@ for (const call of [() => overflow.get(), () => [...overflow.iterate()], () => d
 db.exec("ROLLBACK");
 assert.throws(() => db.exec("SELECT abs(-9223372036854775808) FROM t"), /integer overflow$/);
 
+// The same holds for what it has read before a rollback.
+for (const end of [(db) => db.exec("ROLLBACK"), (db) => db.prepare("ROLLBACK").run(), (db) => db.close()]) {
+  const [doomed, sound] = [connect(Database, "s"), connect(Database, "s")];
+  doomed.exec("INSERT INTO t VALUES (1); BEGIN IMMEDIATE");
+  killOwner("s");
+  doomed.exec("PRAGMA pagewake_role");
+  assert.throws(() => end(doomed), OWNER_ENDED);
+  sound.exec("BEGIN; DELETE FROM t");
+  end(sound);
+}
+
 if (isBetterSqlite3) {
   assert.equal(db.transaction((n) => n + insert.run().changes).immediate(2), 3);
   const doomed = db.transaction(() => [insert.run(), killOwner("s")]);

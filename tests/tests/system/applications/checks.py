@@ -92,6 +92,29 @@ def causes():
     with fails(sqlite3.OperationalError, "^integer overflow$"):
         db.execute("SELECT abs(-9223372036854775808) FROM t")
 
+    # The same holds for what it has read before a rollback.
+    def leave_block(db):
+        with suppress(KeyError), db:
+            raise KeyError
+
+    for end in [
+        lambda db: db.rollback(),
+        lambda db: db.execute("ROLLBACK"),
+        lambda db: db.close(),
+        leave_block,
+    ]:
+        reader = pagewake.connect("s")
+        reader.executescript("INSERT INTO t VALUES (1); BEGIN IMMEDIATE")
+        kill_owner("s")
+        reader.execute("PRAGMA pagewake_role").close()
+        with fails(sqlite3.OperationalError, "^disk I/O error: .*ended during"):
+            end(reader)
+        reader.close()
+        reader = pagewake.connect("s")
+        reader.execute("DELETE FROM t")
+        end(reader)
+        reader.close()
+
     # The cause of one error is not added to the next, even if that has the same code.
     with fails(sqlite3.OperationalError, "database file: .*lease"):
         pagewake.connect("s", lease="soon")
