@@ -162,4 +162,4 @@ if __name__ == "__main__":
         os.chdir(str(seed))
         run(seed)
         os.chdir("..")
-        shutil.rmtree(str(seed))
+        shutil.rmtree(str(seed), ignore_errors=True)

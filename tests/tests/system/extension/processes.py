@@ -14,7 +14,15 @@ import traceback
 from collections import Counter
 from contextlib import closing, suppress
 
-from scenarios import connect, fails, one, owner_of, pagewake, wait_until
+from scenarios import (
+    connect,
+    fails,
+    one,
+    owner_of,
+    pagewake,
+    remove_directory,
+    wait_until,
+)
 
 NOBODY = 65534
 
@@ -288,7 +296,7 @@ def a_deleted_or_copied_directory_is_another_store():
     assert one(old, "SELECT n FROM t") == 1
 
     owner = owner_of("s")
-    shutil.rmtree("s")
+    remove_directory("s")
     new = connect("s")
     assert one(new, "SELECT count(*) FROM sqlite_schema") == 0
     new.execute("CREATE TABLE t AS SELECT 3 AS n")

@@ -44,6 +44,13 @@ def owner_of(store):
         return int(lock.read().split()[1])
 
 
+def remove_directory(store):
+    """Its owner may still be adding files."""
+    wait_until(
+        lambda: shutil.rmtree(store, ignore_errors=True) or not os.path.exists(store)
+    )
+
+
 def child(function, *arguments):
     command = [sys.executable, __file__, function.__name__, *arguments]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
@@ -74,7 +81,7 @@ def count_for_ever(mode, after_each=lambda n: None):
 
 
 def check_recovered(acknowledged):
-    shutil.rmtree("s")
+    remove_directory("s")
     db = connect("s", "log=file://log&linger=0s")
     rows = one(db, "SELECT count(*) FROM t")
     assert acknowledged <= rows <= acknowledged + 1, (acknowledged, rows)

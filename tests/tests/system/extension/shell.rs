@@ -3,6 +3,8 @@
 use std::fs;
 use std::io::Write;
 
+use pagewake_tests::network::eventually;
+
 use super::{finish, shell};
 use crate::command::{Sandbox, converse};
 
@@ -22,7 +24,8 @@ fn commits_survive_sigkill_and_the_loss_of_the_directory() {
         assert_eq!(converse(&mut writer, &sql).trim(), mode.to_lowercase());
         writer.kill().unwrap();
         writer.wait().unwrap();
-        fs::remove_dir_all(sandbox.path("s")).unwrap();
+        // Its owner may still be adding files.
+        eventually("its removal", || fs::remove_dir_all(sandbox.path("s")).ok());
 
         let mut heir = shell(&sandbox, OPEN);
         assert_eq!(converse(&mut heir, CHECK), "2|3\nok\n", "{mode}");
