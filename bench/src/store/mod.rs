@@ -18,7 +18,6 @@ use crate::harness::{Bench, Group, rate, scratch};
 
 pub const GROUPS: &[Group] = &[
     ("commits", commits::commits),
-    ("no-batch", commits::without_batch_atomic),
     ("bulk", bulk),
     ("encryption", encryption::encryption),
     ("reads", reads::reads),
@@ -27,6 +26,7 @@ pub const GROUPS: &[Group] = &[
     ("idle", resources::idle),
 ];
 pub const LONG: &[Group] = &[
+    ("no-batch", commits::without_batch_atomic),
     ("horizon", recovery::horizon),
     ("memory", resources::memory),
     ("steady", resources::steady),
