@@ -2,7 +2,6 @@
 
 const path = require("node:path");
 const { explainErrors, explained } = require("./causes.js");
-const { Confirmer } = require("./confirming.js");
 
 const LIBRARY = path.join(__dirname, "native", "libpagewake.so");
 const BUSY_TIMEOUT_MS = 5000;
@@ -133,7 +132,9 @@ function connect(Driver, store, settings, options) {
   const withTimeout = /** @type {Options} */ ({ timeout: BUSY_TIMEOUT_MS, ...options });
   const open = explained(() => new Driver(uri(store, settings), withTimeout), findCause);
   const database = open();
-  return explainErrors(database, findCause, new Confirmer(database));
+  const prepare = database.prepare.bind(database);
+  // SQLite runs this PRAGMA as it prepares it, which better-sqlite3 allows even during an iteration.
+  return explainErrors(database, findCause, () => prepare("PRAGMA pagewake_confirm"));
 }
 
 module.exports = { connect, load, uri };

@@ -6,10 +6,6 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any, TypeVar
 
-from pagewake._confirming import confirm_error, confirming_end
-
-_MAY_END_A_TRANSACTION = ("execute", "executescript", "commit", "rollback", "__exit__")
-
 Class = TypeVar("Class", bound=type)
 
 
@@ -26,6 +22,26 @@ def explain(error: sqlite3.Error) -> None:
             error.args = (f"{error}: {cause}",)
 
 
+def confirm(source: object, error: sqlite3.Error) -> None:
+    """With group commit, `error` may stem from a commit that is lost. That raises an I/O error."""
+    code = getattr(error, "sqlite_errorcode", None)
+    db = source.connection if isinstance(source, sqlite3.Cursor) else source
+    # Neither says anything about the data, and an I/O error may say that an outcome is unknown.
+    if code is None or code & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR):
+        return
+    if not isinstance(db, sqlite3.Connection):
+        return
+    try:
+        sqlite3.Cursor(db).execute("PRAGMA pagewake_confirm").close()
+    except sqlite3.Error as failure:
+        # With any other code, the connection could not be asked.
+        if getattr(failure, "sqlite_errorcode", None) == sqlite3.SQLITE_ERROR:
+            failure.args = (f"disk I/O error: {failure}",)
+            failure.sqlite_errorcode = sqlite3.SQLITE_IOERR
+            failure.sqlite_errorname = "SQLITE_IOERR"
+            raise failure from error
+
+
 def explaining(*methods: str) -> Callable[[Class], Class]:
     """Makes these methods of a class explain their errors."""
 
@@ -38,11 +54,10 @@ def explaining(*methods: str) -> Callable[[Class], Class]:
                 explain(error)
                 # Python crashes if a connection that failed to open is used.
                 if method.__name__ != "__init__":
-                    confirm_error(arguments[0], error)
+                    confirm(arguments[0], error)
                 raise
 
-        may_end = method.__name__ in _MAY_END_A_TRANSACTION
-        return confirming_end(call) if may_end else call
+        return call
 
     def decorate(cls: Class) -> Class:
         for name in methods:

@@ -2,11 +2,9 @@
 
 import functools
 import sqlite3
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from pagewake._causes import explaining
-from pagewake._confirming import Confirming
 from pagewake._extension import load
 from pagewake._uri import Settings, StrPath, uri
 
@@ -21,7 +19,7 @@ def _explaining_cursor(base: type) -> type:
 @explaining(
     "__init__", "__exit__", "commit", "rollback", "backup", "blobopen", "serialize"
 )
-class Connection(Confirming):
+class Connection(sqlite3.Connection):
     """A `sqlite3.Connection` whose errors say why the store failed. It calls `load` itself."""
 
     # The signatures are the inherited ones.
@@ -30,17 +28,6 @@ class Connection(Confirming):
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             load()
             super().__init__(*arguments, **keywords)
-            # This is safe because every error and every rollback is confirmed.
-            sqlite3.Cursor(self).execute("PRAGMA pagewake_group_commit = ON").close()
-
-        def close(self) -> None:
-            # Closing would roll back too, but could not be confirmed.
-            try:
-                with suppress(sqlite3.ProgrammingError):
-                    if self.in_transaction:
-                        self.execute("ROLLBACK")
-            finally:
-                super().close()
 
         def cursor(self, factory: Any = sqlite3.Cursor) -> sqlite3.Cursor:
             is_class = isinstance(factory, type)

@@ -46,7 +46,18 @@ db.exec("BEGIN; INSERT INTO t VALUES (1)");
 killOwner("s");
 assert.throws(() => db.exec("COMMIT"), OWNER_ENDED);
 
-// An error counts only if what the transaction has read is known to be in the log.
+db.function("kill_owner", () => killOwner("s") ?? 1);
+const returning = db.prepare("INSERT INTO t VALUES (1), (2) RETURNING iif(n = 2, kill_owner(), 0)");
+for (const call of [() => returning.run(), () => returning.get(), () => returning.iterate().next()]) {
+  assert.throws(call, OWNER_ENDED);
+}
+const returned = db.prepare("INSERT INTO t VALUES (?), (8) RETURNING n");
+assert.equal(returned.get(7).n, 7);
+assert.deepEqual(Array.from(returned.iterate(6), (row) => row.n), [6, 8]);
+
+// With group commit, an error counts only if what the transaction has read is in the log.
+assert.deepEqual(Object.values(db.prepare("PRAGMA pagewake_group_commit").get()), ["0"]);
+db.exec("PRAGMA pagewake_group_commit = ON");
 const overflow = db.prepare("SELECT abs(-9223372036854775808) FROM t");
 db.exec("INSERT INTO t VALUES (1); BEGIN IMMEDIATE");
 killOwner("s");
@@ -56,17 +67,6 @@ for (const call of [() => overflow.get(), () => [...overflow.iterate()], () => d
 }
 db.exec("ROLLBACK");
 assert.throws(() => db.exec("SELECT abs(-9223372036854775808) FROM t"), /integer overflow$/);
-
-// The same holds for what it has read before a rollback.
-for (const end of [(db) => db.exec("ROLLBACK"), (db) => db.prepare("ROLLBACK").run(), (db) => db.close()]) {
-  const [doomed, sound] = [connect(Database, "s"), connect(Database, "s")];
-  doomed.exec("INSERT INTO t VALUES (1); BEGIN IMMEDIATE");
-  killOwner("s");
-  doomed.exec("PRAGMA pagewake_role");
-  assert.throws(() => end(doomed), OWNER_ENDED);
-  sound.exec("BEGIN; DELETE FROM t");
-  end(sound);
-}
 
 if (isBetterSqlite3) {
   assert.equal(db.transaction((n) => n + insert.run().changes).immediate(2), 3);

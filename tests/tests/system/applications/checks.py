@@ -82,7 +82,15 @@ def causes():
         with fails(sqlite3.OperationalError, OWNER_ENDED):
             commit()
 
-    # An error counts only if what the transaction has read is known to be in the log.
+    db.create_function("kill_owner", 0, lambda: kill_owner("s"))
+    db.isolation_level = None
+    with fails(sqlite3.OperationalError, OWNER_ENDED):
+        db.execute("INSERT INTO t VALUES (1) RETURNING kill_owner()").fetchone()
+    db.isolation_level = "DEFERRED"
+
+    # With group commit, an error counts only if what the transaction has read is in the log.
+    assert db.execute("PRAGMA pagewake_group_commit").fetchall() == [("0",)]
+    db.execute("PRAGMA pagewake_group_commit = ON").close()
     db.executescript("INSERT INTO t VALUES (1); BEGIN IMMEDIATE")
     kill_owner("s")
     db.execute("PRAGMA pagewake_role").close()
@@ -91,29 +99,6 @@ def causes():
     db.rollback()
     with fails(sqlite3.OperationalError, "^integer overflow$"):
         db.execute("SELECT abs(-9223372036854775808) FROM t")
-
-    # The same holds for what it has read before a rollback.
-    def leave_block(db):
-        with suppress(KeyError), db:
-            raise KeyError
-
-    for end in [
-        lambda db: db.rollback(),
-        lambda db: db.execute("ROLLBACK"),
-        lambda db: db.close(),
-        leave_block,
-    ]:
-        reader = pagewake.connect("s")
-        reader.executescript("INSERT INTO t VALUES (1); BEGIN IMMEDIATE")
-        kill_owner("s")
-        reader.execute("PRAGMA pagewake_role").close()
-        with fails(sqlite3.OperationalError, "^disk I/O error: .*ended during"):
-            end(reader)
-        reader.close()
-        reader = pagewake.connect("s")
-        reader.execute("DELETE FROM t")
-        end(reader)
-        reader.close()
 
     # The cause of one error is not added to the next, even if that has the same code.
     with fails(sqlite3.OperationalError, "database file: .*lease"):
