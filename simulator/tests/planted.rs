@@ -9,9 +9,10 @@ use pagewake_simulator::{Script, Step};
 const SEEDS: &str = "60";
 
 /// The faults for the simulation of several nodes, each with the check that is meant to catch it.
-const OF_SEVERAL_NODES: [(&str, &str); 10] = [
+const OF_SEVERAL_NODES: [(&str, &str); 11] = [
     ("READ_AFTER_LEASE", "lease"),
     ("EARLY_TAKEOVER", "stale"),
+    ("WHOLE_LEASE_TRUSTED", "stale"),
     ("QUEUED_AS_REFUSED", "doubled"),
     ("FENCED_BY_ITSELF", "refused"),
     ("OLD_PAGES_AFTER_TRIM", "prefix"),

@@ -218,7 +218,7 @@ impl Session {
             silence < setup.lease,
             "lease: a primary answered {silence:?} after its last sign of life"
         );
-        let known = history.confirmed_before(began_at.saturating_sub(setup.drift_per_lease()));
+        let known = history.confirmed_before(began_at);
         ensure!(
             number >= known || account.was_forced_out,
             "stale: a primary showed commit {number}, after {known} was known to be durable"

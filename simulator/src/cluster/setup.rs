@@ -70,12 +70,6 @@ impl Setup {
         rng.i64(-most..=most)
     }
 
-    /// How much earlier than a primary's clock another's can find that its lease has lapsed.
-    pub fn drift_per_lease(&self) -> Duration {
-        let in_true_time = |rate: u64| self.lease * TRUE_RATE as u32 / rate as u32;
-        in_true_time(TRUE_RATE - self.rate_error) - in_true_time(TRUE_RATE + self.rate_error)
-    }
-
     /// How soon after the last fault a commit must be acknowledged. A lost request has to time out,
     /// and so has a call. One lease has to lapse, and another if a handoff lands whose sender has
     /// given up. The third allows for the requests themselves, and for slow clocks.

@@ -13,7 +13,8 @@ const SEEDS: Range<u64> = 0..60;
 const ONCE_FAILED: [u64; 3] = [200_131, 300_069, 300_393];
 const CLUSTER_SEEDS: Range<u64> = 0..12;
 /// With 13, a late renewal once hid a live one, and a standby took over too early.
-const CLUSTER_ONCE_FAILED: [u64; 1] = [13];
+/// With 1451, a primary with a slow clock renewed its lease after a standby had found it lapsed.
+const CLUSTER_ONCE_FAILED: [u64; 2] = [13, 1451];
 
 fn run_seeds(seeds: impl Iterator<Item = u64>) {
     let mut total = Tally::default();

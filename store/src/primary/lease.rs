@@ -1,9 +1,9 @@
 //! The primary's side of the lease: renewing it, and knowing when it has lapsed.
 //!
-//! A standby takes over only after it has seen no sign of life for a whole lease. So for that long
-//! after a sign was sent, nobody else can have committed, and reads are current. A renewal counts
-//! only if it ends within that time, since a standby may have given up by then. After a lapse only
-//! a successful append restores the lease, because an append fails if another primary has taken
+//! A standby takes over only after it has seen no sign of life for a whole lease. So for most of that
+//! time after a sign was sent, nobody else can have committed, and reads are current. A renewal
+//! counts only if it ends within that term, since a standby may have given up by then. After a lapse
+//! only a successful append restores the lease, because an append fails if another primary has taken
 //! over.
 
 use std::sync::atomic::Ordering;

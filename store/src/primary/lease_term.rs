@@ -3,6 +3,11 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+/// A standby waits a whole lease by its own clock, which may run faster than this one: chrony slews a
+/// clock by up to a twelfth. Without the margin, a renewal that the standby has just missed would
+/// allow stale reads for one more lease.
+const TRUSTED_PERCENT: u32 = 80;
+
 pub struct LeaseTerm {
     pub duration: Duration,
     /// An uptime.
@@ -20,7 +25,8 @@ impl LeaseTerm {
     }
 
     pub(super) fn extend_from(&self, sent_at: Duration) {
-        let end = (sent_at + self.duration).as_micros() as u64;
+        let trusted = self.duration / 100 * TRUSTED_PERCENT;
+        let end = (sent_at + trusted).as_micros() as u64;
         self.ends_at_micros.fetch_max(end, Ordering::AcqRel);
     }
 
