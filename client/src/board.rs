@@ -7,13 +7,14 @@ use std::io::Result;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::protocol::MAX_SLOTS;
+use crate::protocol::{MAX_SLOTS, Tenure};
 use crate::sys::SharedPage;
 
 const NEWEST: usize = 0;
 const ACKNOWLEDGED: usize = 1;
 const LAST_USE: usize = 2;
 const EPOCH: usize = 3;
+const LOCK: [usize; 2] = [4, 5];
 const FIRST_SLOT: usize = 8;
 
 /// What the client is doing with one database.
@@ -62,13 +63,18 @@ impl Board {
         self.0.words()[ACKNOWLEDGED].fetch_max(position, SeqCst);
     }
 
-    /// The position of the owner's handoff, from when it is the primary.
-    pub(crate) fn epoch(&self) -> Option<u64> {
-        self.0.words()[EPOCH].load(SeqCst).checked_sub(1)
+    /// Known from when the owner is the primary.
+    pub(crate) fn tenure(&self) -> Option<Tenure> {
+        let epoch = self.0.words()[EPOCH].load(SeqCst).checked_sub(1)?;
+        let lock = LOCK.map(|word| self.0.words()[word].load(SeqCst));
+        Some(Tenure { epoch, lock })
     }
 
-    pub fn set_epoch(&self, epoch: u64) {
-        self.0.words()[EPOCH].store(epoch + 1, SeqCst);
+    pub fn set_tenure(&self, tenure: Tenure) {
+        for (word, value) in LOCK.into_iter().zip(tenure.lock) {
+            self.0.words()[word].store(value, SeqCst);
+        }
+        self.0.words()[EPOCH].store(tenure.epoch + 1, SeqCst);
     }
 
     /// Grows whenever a database is opened or closed, or a transaction begins or ends.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::board::Board;
 use crate::failure::{FailureKind, Result};
 use crate::process::{self, Guarded};
-use crate::protocol::Settings;
+use crate::protocol::{Settings, Tenure};
 use crate::wire::{self, NoWire, Pipelined, Wire};
 
 /// With the pauses between them, about five seconds.
@@ -40,7 +40,7 @@ pub struct Link {
 struct State {
     idle: Vec<Idle>,
     private: Option<PathBuf>,
-    /// The last owner, and its sessions' boards. They show its epoch, even if it was promoted later.
+    /// The last owner, and its sessions' boards. They show its tenure, even if it was promoted later.
     owner: u64,
     boards: Vec<Arc<Board>>,
     /// The process that last reached an owner.
@@ -58,8 +58,8 @@ impl State {
         self.joined_as = Some(process::identity());
     }
 
-    fn last_epoch(&self) -> Option<u64> {
-        self.boards.iter().find_map(|board| board.epoch())
+    fn last_tenure(&self) -> Option<Tenure> {
+        self.boards.iter().find_map(|board| board.tenure())
     }
 }
 
@@ -115,7 +115,7 @@ impl Link {
             self.check_open()?;
             let mut settings = self.settings.clone();
             (settings.is_returning, settings.succeeds) =
-                (self.state).with(|state| (state.joined_as.is_some(), state.last_epoch()));
+                (self.state).with(|state| (state.joined_as.is_some(), state.last_tenure()));
             settings.create &= may_create;
             // If its owner ended when idle, the node that it has fenced would take the store back.
             if settings.takeover {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::failure::Failure;
 
 /// Changes with any message. Both sides must have the same.
-pub const VERSION: u16 = 3;
+pub const VERSION: u16 = 4;
 /// More than SQLite can attach.
 pub const MAX_SLOTS: usize = 128;
 /// The blocks in one message. It is a multiple of the blocks in any page.
@@ -48,9 +48,20 @@ pub struct Settings {
     pub is_supervised: bool,
     /// This process has had an owner here before.
     pub is_returning: bool,
-    /// That one's epoch, if it was the primary.
-    pub succeeds: Option<u64>,
+    /// That one, if it was the primary.
+    pub succeeds: Option<Tenure>,
 }
+
+/// An owner's time as the primary.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Tenure {
+    /// The position of its handoff.
+    pub epoch: u64,
+    pub lock: FileId,
+}
+
+/// A device and an inode. No other file gets them while this one is open.
+pub type FileId = [u64; 2];
 
 impl Settings {
     pub fn commit_timeout(&self) -> Duration {

@@ -12,7 +12,7 @@ const SEEDS: &str = "60";
 const OF_SEVERAL_NODES: [(&str, &str); 11] = [
     ("READ_AFTER_LEASE", "lease"),
     ("EARLY_TAKEOVER", "stale"),
-    ("WHOLE_LEASE_TRUSTED", "stale"),
+    ("WHOLE_LEASE_TRUSTED", "lease"),
     ("QUEUED_AS_REFUSED", "doubled"),
     ("FENCED_BY_ITSELF", "refused"),
     ("OLD_PAGES_AFTER_TRIM", "prefix"),

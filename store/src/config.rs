@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pagewake_recoverylog::{Backend, DataKey, Environment, Machine, Position, runtime};
+use pagewake_client::protocol::Tenure;
+use pagewake_recoverylog::{Backend, DataKey, Environment, Machine, runtime};
 use pagewake_vfs::FileSystem;
 
 use crate::cache::Cache;
@@ -106,8 +107,8 @@ pub struct Config {
     pub is_on_demand: bool,
     /// No other process can join this one, nor this one another.
     pub is_exclusive: bool,
-    /// The epoch of the primary that owned this directory until it ended.
-    pub succeeds: Option<Position>,
+    /// The primary that a client has last found at this path. It may live on in a moved directory.
+    pub succeeds: Option<Tenure>,
     /// Whether the SQLite in use has batch-atomic writes.
     pub has_batch_atomic: fn() -> bool,
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use pagewake_client::protocol::FileId;
 use pagewake_proto::FORMAT_VERSION;
 use pagewake_recoverylog::{Backend, Bookmark, Location, Player, Position, SnapshotPlace};
 use parking_lot::Mutex;
@@ -27,6 +28,8 @@ pub struct StoreContext {
     pub cache: Cache,
     /// Held by a primary or a standby. A reader has none, and works in scratch directories.
     lock: Mutex<Option<Arc<Lock>>>,
+    /// The file that was locked.
+    pub lock_file: Option<FileId>,
     /// Open while the lock is held.
     note: Mutex<Option<AcknowledgedFile>>,
     pub last_handoff: Mutex<LastHandoff>,
@@ -96,6 +99,7 @@ impl StoreContext {
             log_url: log_location.to_string(),
             log_location,
             lock: Mutex::default(),
+            lock_file: None,
             note: Mutex::default(),
             last_handoff: Mutex::default(),
             connections: Arc::default(),
@@ -120,6 +124,7 @@ impl StoreContext {
     pub fn lock_directory(&mut self) -> Result<()> {
         let lock = self.directory.lock(&self.config.environment.node())?;
         *self.lock.get_mut() = Some(Arc::new(lock));
+        self.lock_file = self.directory.lock_file();
         self.directory.sweep_scratch();
         *self.note.get_mut() = AcknowledgedFile::open(&self.directory.acknowledged())
             .inspect_err(|cause| tracing::warn!("cannot note what the log acknowledges: {cause}"))

@@ -13,9 +13,11 @@
 
 use std::fs;
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use pagewake_client::protocol::FileId;
 use pagewake_recoverylog::check_format;
 use pagewake_recoverylog::file::{Fs, RealFs};
 use serde::{Deserialize, Serialize};
@@ -168,6 +170,11 @@ impl Directory {
             );
             Error::busy(message)
         })
+    }
+
+    pub fn lock_file(&self) -> Option<FileId> {
+        let found = fs::metadata(self.path.join(LOCK)).ok()?;
+        Some([found.dev(), found.ino()])
     }
 
     /// The page directory in use, if there is one.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use pagewake_client::protocol::Settings;
-use pagewake_recoverylog::{Location, Position};
+use pagewake_recoverylog::Location;
 
 use crate::cache::Cache;
 use crate::config::Config;
@@ -37,7 +37,7 @@ pub fn apply(settings: &Settings, config: &mut Config) -> Result<()> {
     (config.create, config.takeover) = (settings.create, settings.takeover);
     (config.lease, config.retain) = (settings.lease, settings.retain);
     config.commit_timeout = settings.commit_timeout();
-    config.succeeds = settings.succeeds.map(Position::new);
+    config.succeeds = settings.succeeds;
     if let Some(bytes) = settings.cache_bytes {
         config.cache = Some(Cache::new(bytes.try_into().unwrap_or(usize::MAX)));
     }

@@ -215,7 +215,7 @@ impl Session {
         let account = self.world.server.lock().accounts[self.client.account];
         let silence = uptime.saturating_sub(account.last_sign);
         ensure!(
-            silence < setup.lease,
+            silence < setup.lease * 4 / 5,
             "lease: a primary answered {silence:?} after its last sign of life"
         );
         let known = history.confirmed_before(began_at);

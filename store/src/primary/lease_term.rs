@@ -3,9 +3,8 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-/// A standby waits a whole lease by its own clock, which may run faster than this one: chrony slews a
-/// clock by up to a twelfth. Without the margin, a renewal that the standby has just missed would
-/// allow stale reads for one more lease.
+/// A standby waits a whole lease by its own clock, which may run faster than this one. Without the
+/// margin, a renewal that the standby has just missed would allow stale reads for one more lease.
 const TRUSTED_PERCENT: u32 = 80;
 
 pub struct LeaseTerm {

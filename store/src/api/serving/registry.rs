@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use pagewake_client::protocol::Settings;
+use pagewake_client::protocol::{Settings, Tenure};
 use pagewake_client::{Board, SlotState};
 use parking_lot::{Condvar, Mutex, RwLock};
 
@@ -61,9 +61,10 @@ impl Client {
     }
 
     /// With the epoch, its process can succeed this one without waiting for the lease.
-    pub fn show_epoch(&self, node: &Node) {
-        if let Node::Primary(_) = node {
-            self.board.set_epoch(node.tip().chain.epoch.get());
+    pub fn show_tenure(&self, node: &Node) {
+        if let (Node::Primary(_), Some(lock)) = (node, node.context().lock_file) {
+            let epoch = node.tip().chain.epoch.get();
+            self.board.set_tenure(Tenure { epoch, lock });
         }
     }
 

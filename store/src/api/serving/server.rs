@@ -80,7 +80,7 @@ impl Server {
     pub fn serve(&self, node: Node) {
         self.registry.enter(Phase::Serving(node.clone()));
         // A standby's clients stay when it is promoted.
-        (self.registry.clients().iter()).for_each(|client| client.show_epoch(&node));
+        (self.registry.clients().iter()).for_each(|client| client.show_tenure(&node));
     }
 
     pub fn is_in_use(&self, name: &str) -> bool {

@@ -99,7 +99,7 @@ fn welcome(
     scopeguard::defer! {
         registry.running.fetch_sub(1, Ordering::SeqCst);
     }
-    client.show_epoch(&node);
+    client.show_tenure(&node);
     limit_calls(client.settings.commit_timeout());
     match introduce(registry, node, &client.settings) {
         Ok(None) => return Ok(()),

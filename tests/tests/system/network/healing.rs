@@ -12,6 +12,7 @@ use serde_json::json;
 
 use super::failover::HOUR;
 use super::place::{Kind, Place, text};
+use super::session;
 use crate::command::Sandbox;
 use crate::extension::python;
 
@@ -159,6 +160,30 @@ fn a_call_ends_at_its_timeout_though_the_server_says_nothing() {
     eventually("the commit", || store.check().ok());
     assert_eq!(text(&db, COUNT), "1");
     place.assert_restores(COUNT, "1");
+}
+
+#[test]
+fn a_client_does_not_fence_a_live_primary_whose_directory_is_gone() {
+    let nats = Nats::single();
+    for (name, is_deleted) in [("moved", false), ("deleted", true)] {
+        let place = Place::new(Kind::Nats, name, &nats.ports);
+        let (_process, mut owner) = session::start(&place, "s", &place.url(), &[]);
+        let create = format!("CREATE TABLE t (n); {COUNT}");
+        assert_eq!(owner.ask(&create).unwrap(), "0");
+        let client = place.node("s").open().unwrap();
+        let joined = client.connect().unwrap();
+        assert_eq!(text(&joined, COUNT), "0");
+
+        fs::rename(place.path("s"), place.path("moved")).unwrap();
+        if is_deleted {
+            eventually("its removal", || {
+                fs::remove_dir_all(place.path("moved")).ok()
+            });
+        }
+        let refusal = run(&client, "INSERT INTO t VALUES (1)").unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::Busy, "{refusal}");
+        assert_eq!(owner.ask(COUNT).unwrap(), "0");
+    }
 }
 
 #[test]
