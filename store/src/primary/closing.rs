@@ -23,9 +23,14 @@ impl Primary {
         self.end_snapshot();
         self.shut_down(&mut permit, Duration::ZERO);
         let last_commit = Position::new(self.last_commit.load(Ordering::Relaxed));
-        self.recorder.wait(last_commit)?;
-
-        settled.unwrap_or_else(warn_of_unlogged_close)
+        match (self.recorder.wait(last_commit), settled) {
+            // The last commit was never sent, but those that it waited behind may have landed.
+            (Err(LogError::Closed), Err(delay)) => {
+                Err(LogError::OutcomeUnknown(format!("the store was closed while {delay}")).into())
+            }
+            (Err(error), _) => Err(error.into()),
+            (Ok(()), settled) => settled.unwrap_or_else(warn_of_unlogged_close),
+        }
     }
 
     /// Gives up only when the log has taken nothing for the whole timeout: what is left is lost.

@@ -271,6 +271,28 @@ fn closing_during_an_outage_gives_up_only_what_was_not_acknowledged() {
 }
 
 #[test]
+fn closing_names_the_outage_though_its_last_commit_was_never_sent() {
+    let mut rig = Rig::new(MODES[0], Tuning::default());
+    rig.log.fail_after(0, false);
+    rig.log.stall();
+    let appends = rig.log.appends();
+    let commits = [1, 2].map(|n| {
+        let txn = rig.db.begin().unwrap();
+        txn.execute(&insert(n), []).unwrap();
+        let commit = txn.start_commit().unwrap();
+        wait_until(|| rig.log.appends() > appends);
+        commit
+    });
+    rig.log.resume();
+
+    let closed = rig.store.clone().close();
+
+    assert_refused(closed, ErrorKind::OutcomeUnknown, "cut the log off");
+    let kinds = commits.map(|commit| commit.wait().unwrap_err().kind());
+    assert_eq!(kinds, [ErrorKind::OutcomeUnknown, ErrorKind::Closed]);
+}
+
+#[test]
 fn a_thread_that_waits_for_its_own_hold_gets_an_error_and_goes_on() {
     let place = Place::new();
     let store = place.small().open().unwrap();
