@@ -13,7 +13,6 @@
 
 use std::fs;
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -173,8 +172,10 @@ impl Directory {
     }
 
     pub fn lock_file(&self) -> Option<FileId> {
-        let found = fs::metadata(self.path.join(LOCK)).ok()?;
-        Some([found.dev(), found.ino()])
+        RealFs
+            .identify(&self.path.join(LOCK))
+            .ok()
+            .map(FileId::from)
     }
 
     /// The page directory in use, if there is one.
