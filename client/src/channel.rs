@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Error, ErrorKind, Read, Result};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pagewake_vfs::BLOCK_BYTES;
 use serde::Serialize;
@@ -12,16 +12,13 @@ use serde::de::DeserializeOwned;
 use crate::board::Board;
 use crate::process::Socket;
 use crate::protocol::{MAX_BLOCKS, VERSION};
+use crate::spin::Spin;
 use crate::sys;
 
 /// Room for the status of a store with as many databases as it may have.
 const MAX_MESSAGE_BYTES: usize = 8 << 20;
 const MAX_PAYLOAD_BYTES: usize = MAX_BLOCKS * BLOCK_BYTES;
 const BUFFER_BYTES: usize = 64 << 10;
-/// Waking a thread on an idle processor takes longer than most requests do.
-const SPIN: Duration = Duration::from_micros(50);
-/// After spinning in vain, it sleeps through this many waits.
-const UNSPUN_AFTER_MISS: u8 = 32;
 /// The owner starts with these and its [`VERSION`]. That much never changes.
 const GREETING: &[u8; 8] = b"pagewake";
 
@@ -31,7 +28,6 @@ pub struct Channel {
     /// Where in `frame` the payload starts.
     payload_at: usize,
     output: Vec<u8>,
-    unspun: u8,
 }
 
 impl Channel {
@@ -41,7 +37,6 @@ impl Channel {
             frame: Vec::new(),
             payload_at: 0,
             output: Vec::new(),
-            unspun: 0,
         }
     }
 
@@ -85,19 +80,10 @@ impl Channel {
         sys::send(self.stream()?, &self.output, None)
     }
 
-    /// Stays awake for a moment, for a frame that may come at once. It does not yield, which on a
-    /// busy machine would cost a whole time slice.
-    pub fn expect_soon(&mut self) {
-        self.unspun = self.unspun.saturating_sub(1);
-        let (0, Ok(stream)) = (self.unspun, self.stream()) else {
-            return;
-        };
-        let start = Instant::now();
-        while self.input.buffer().is_empty() && !sys::is_readable(stream) {
-            if start.elapsed() >= SPIN {
-                self.unspun = UNSPUN_AFTER_MISS;
-                return;
-            }
+    /// Stays awake for a moment, for a frame that may come at once.
+    pub fn expect_soon(&self, spin: &mut Spin) {
+        if let Ok(stream) = self.stream() {
+            spin.until(|| !self.input.buffer().is_empty() || sys::is_readable(stream));
         }
     }
 

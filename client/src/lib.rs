@@ -28,6 +28,7 @@ mod process;
 pub mod protocol;
 mod session;
 pub mod socket;
+pub mod spin;
 mod spool;
 #[allow(unsafe_code)]
 mod sys;

@@ -10,6 +10,7 @@ use crate::channel::Channel;
 use crate::failure::{Failure, FailureKind};
 use crate::protocol::{Reply, Request, Settings, Welcome};
 use crate::socket::{self, SocketFile};
+use crate::spin::Spin;
 
 /// The owner's own waits end within the commit timeout. If it takes this much longer, it is stuck.
 const GRACE: Duration = Duration::from_secs(10);
@@ -21,6 +22,8 @@ pub struct Wire {
     pub file: SocketFile,
     /// It leads to a private reader, which serves only while the store has no owner.
     pub is_stand_in: bool,
+    pub answer_spin: Spin,
+    pub commit_spin: Spin,
 }
 
 pub enum NoWire {
@@ -72,6 +75,8 @@ impl Wire {
                 welcome,
                 file,
                 is_stand_in: settings.at.is_none() && directory != settings.directory,
+                answer_spin: Spin::for_messages(),
+                commit_spin: Spin::for_commits(),
             }),
             Ok((Reply::Failed(failure), _)) => Err(NoWire::Refused(failure)),
             Ok(_) => Err(NoWire::Refused(Failure::unexpected())),

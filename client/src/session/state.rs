@@ -206,9 +206,9 @@ impl Session {
 
     pub(super) fn ask(&mut self, request: &Request) -> Result<Reply> {
         self.send(request, &[])?;
-        self.wire
-            .iter_mut()
-            .for_each(|wire| wire.channel.expect_soon());
+        if let Some(wire) = &mut self.wire {
+            wire.channel.expect_soon(&mut wire.answer_spin);
+        }
         self.receive(false)
     }
 

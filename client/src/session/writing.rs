@@ -73,6 +73,9 @@ impl Session {
     pub(crate) fn commit(&mut self, indexes: &[usize]) -> Result<()> {
         let asked_at = uptime();
         let sent = self.send_changes(indexes);
+        if let (Ok(()), Some(wire)) = (&sent, &mut self.wire) {
+            wire.channel.expect_soon(&mut wire.commit_spin);
+        }
         let outcome = sent.and_then(|()| match self.receive(false) {
             Ok(Reply::Committed {
                 position,

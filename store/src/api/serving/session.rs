@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use pagewake_client::channel::Channel;
 use pagewake_client::protocol::{Reply, Request, Settings, Welcome};
+use pagewake_client::spin::Spin;
 use pagewake_client::{Board, Failure, FailureKind, SlotState};
 use pagewake_recoverylog::catch_panic;
 use pagewake_vfs::{Lock, Ticket, Volume};
@@ -136,8 +137,9 @@ fn introduce(registry: &Registry, node: Node, settings: &Settings) -> Result<Opt
 
 impl Session {
     fn serve(&mut self, channel: &mut Channel) -> io::Result<()> {
+        let mut spin = Spin::for_messages();
         loop {
-            channel.expect_soon();
+            channel.expect_soon(&mut spin);
             if !channel.wait()? {
                 self.rest();
                 continue;
