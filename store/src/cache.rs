@@ -40,7 +40,8 @@ pub(crate) struct Entry {
     /// The number of the flush since which the block is unchanged. A reader of an older flush must
     /// not use it.
     pub since_flush: u64,
-    pub block: Block,
+    /// `None` while a changed version of the block takes up this entry's share of the memory.
+    pub block: Option<Block>,
 }
 
 impl Cache {
@@ -65,6 +66,12 @@ impl Cache {
         // A loop over some blocks must not draw the same ones each time.
         let draw = xxhash_rust::xxh3::xxh3_64(&miss.to_le_bytes());
         !shared.is_full.load(Relaxed) || draw.is_multiple_of(MISSES_PER_ADMISSION)
+    }
+
+    /// Frees a block that has been changed, and keeps its place for the next flush.
+    pub(crate) fn vacate(&self, key: Key) {
+        let (since_flush, block) = (0, None);
+        let _ = self.0.replace(key, Entry { since_flush, block }, true);
     }
 
     pub(crate) fn join(&self) -> Membership {
@@ -100,7 +107,7 @@ mod tests {
         };
         let is_hit = cache.0.get(&key).is_some();
         if !is_hit && cache.admits_missed() {
-            let (since_flush, block) = (0, Block::zeros());
+            let (since_flush, block) = (0, Some(Block::zeros()));
             cache.0.insert(key, Entry { since_flush, block });
         }
         is_hit

@@ -35,6 +35,7 @@
 
 mod acknowledged;
 mod api;
+mod buffers;
 mod cache;
 mod config;
 mod context;

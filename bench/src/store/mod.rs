@@ -29,6 +29,7 @@ pub const LONG: &[Group] = &[
     ("no-batch", commits::without_batch_atomic),
     ("horizon", recovery::horizon),
     ("memory", resources::memory),
+    ("commit-memory", resources::commit_memory),
     ("steady", resources::steady),
 ];
 

@@ -1,6 +1,7 @@
 //! Memory, idleness, and speed over time.
 
 use std::fs;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -8,6 +9,7 @@ use pagewake::{Cache, Store};
 
 use super::workload::{INDEX, INSERT, Rows, TABLE, insert, plain};
 use crate::harness::{Bench, own_status, pagewake, peak_megabytes, scratch, seconds};
+use crate::work::library_command;
 
 const MEMORY_ALLOWED_MB: f64 = 512.0;
 
@@ -40,17 +42,31 @@ pub fn memory(bench: &mut Bench) -> Result<()> {
         let mut command = pagewake()?;
         command.arg(arguments[0]).arg(&store);
         command.args(&arguments[1..]).args(["--log", &log]);
-        let start = Instant::now();
-        let peak = peak_megabytes(&mut command)?;
-        bench.report(
-            &format!("memory_{step}"),
-            peak / MEMORY_ALLOWED_MB,
-            format_args!(
-                "{peak:.0} MB at peak, of {MEMORY_ALLOWED_MB} allowed, in {:.1} s",
-                start.elapsed().as_secs_f64()
-            ),
-        );
+        report_peak(bench, step, &mut command)?;
     }
+    Ok(())
+}
+
+/// A program of the library's, which unlike the command cannot set up its allocator. Its small
+/// commits all over an index keep flushes and snapshots going.
+pub fn commit_memory(bench: &mut Bench) -> Result<()> {
+    let unused = scratch()?;
+    let rows = bench.scaled(6_000_000);
+    let mut command = library_command("pipelined", rows, unused.path(), unused.path())?;
+    report_peak(bench, "commits", &mut command)
+}
+
+fn report_peak(bench: &mut Bench, step: &str, command: &mut Command) -> Result<()> {
+    let start = Instant::now();
+    let peak = peak_megabytes(command)?;
+    bench.report(
+        &format!("memory_{step}"),
+        peak / MEMORY_ALLOWED_MB,
+        format_args!(
+            "{peak:.0} MB at peak, of {MEMORY_ALLOWED_MB} allowed, in {:.1} s",
+            start.elapsed().as_secs_f64()
+        ),
+    );
     Ok(())
 }
 

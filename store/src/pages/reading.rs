@@ -62,7 +62,7 @@ impl RocksSnapshot {
         if *newest_flush == self.number {
             let entry = Entry {
                 since_flush: self.number,
-                block: block.clone(),
+                block: Some(block.clone()),
             };
             cache.0.insert(key, entry);
         }

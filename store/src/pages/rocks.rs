@@ -28,6 +28,7 @@ use super::block_set::block_count;
 use super::families::{BlockKey, DEFAULT_FAMILY, family_name};
 use super::layer::MAX_FILE_BYTES;
 use super::listing::Listings;
+use crate::buffers::ALWAYS_MAPPED_BYTES;
 use crate::cache::{Cache, Key, Membership};
 use crate::directory::{Scratch, remove_tree};
 use crate::error::{Error, ErrorKind, Result};
@@ -40,11 +41,7 @@ const FLUSHES_PER_COMPACTION: i32 = 5;
 const FIRST_LEVEL_BYTES: u64 = 96 << 20;
 pub(super) const FLUSHED_STATE_KEY: &[u8] = b"cut";
 const INGESTED: &str = "ingested";
-/// glibc gives a buffer of this size back when it is freed, and only its used part takes memory. A
-/// smaller one would stay in the arena of each thread that has ever flushed.
-pub(super) const ALWAYS_MAPPED_BYTES: usize = 33 << 20;
-/// A memtable of that size takes address space however little it holds, so only the oldest files
-/// get one.
+/// A mapped memtable takes address space however little it holds, so only the oldest files get one.
 const MAX_MAPPED_MEMTABLES: usize = 8;
 /// For each of the table files that are read side by side.
 const READ_AHEAD_BYTES: usize = 128 << 10;

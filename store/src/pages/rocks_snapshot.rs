@@ -21,9 +21,9 @@ use super::listing::Listing;
 use super::partial::{BlockSource, Remote, unfetched_bytes};
 use super::read_ahead::ReadAhead;
 use super::rocks::{
-    ALWAYS_MAPPED_BYTES, FLUSHED_STATE_KEY, PageDirectory, Rocks, damage, failure, family_options,
-    unlogged,
+    FLUSHED_STATE_KEY, PageDirectory, Rocks, damage, failure, family_options, unlogged,
 };
+use crate::buffers;
 use crate::cache::{Cache, Entry};
 use crate::error::{Error, Result};
 
@@ -31,7 +31,6 @@ use crate::error::{Error, Result};
 const LOAD_APPENDS: u64 = 8;
 /// Fewer appended blocks would make too many small table files.
 const MIN_INGESTED_BLOCKS: usize = 2048;
-const LARGE_BATCH_BYTES: usize = 1 << 20;
 
 struct Handles<'a> {
     options: ReadOptions,
@@ -134,7 +133,16 @@ impl RocksSnapshot {
     pub(super) fn cached(&self, file: u64, index: u64) -> Option<Block> {
         let directory = self.directory();
         let entry = directory.cache.0.get(&directory.cache_key(file, index))?;
-        (entry.since_flush <= self.number).then_some(entry.block)
+        entry.block.filter(|_| entry.since_flush <= self.number)
+    }
+
+    /// Only older views still read this version of the block, and they can do without the cache,
+    /// unless that would take a fetch.
+    pub(super) fn note_changed(&self, file: u64, index: u64) {
+        if index < self.end(file) && !self.may_lack(file, index) {
+            let directory = self.directory();
+            directory.cache.vacate(directory.cache_key(file, index));
+        }
     }
 
     pub(super) fn listing(&self) -> Option<Arc<Listing>> {
@@ -252,7 +260,7 @@ impl RocksSnapshot {
         for (index, block) in layer.blocks.range(..cached_end) {
             let entry = Entry {
                 since_flush: self.number + 1,
-                block: block.clone(),
+                block: Some(block.clone()),
             };
             cache.0.insert(directory.cache_key(file, *index), entry);
         }
@@ -283,10 +291,9 @@ impl RocksSnapshot {
         let batched =
             |(file, layer): (_, &Layer)| layer.blocks.range(..first_ingested(file, layer)).count();
         let blocks: usize = changes().map(batched).sum();
-        let mut batch = WriteBatch::with_capacity_bytes(match (blocks + 1) * (BLOCK_BYTES + 16) {
-            small @ ..LARGE_BATCH_BYTES => small,
-            large => large.max(ALWAYS_MAPPED_BYTES),
-        });
+        let mut batch = WriteBatch::with_capacity_bytes(buffers::capacity_for(
+            (blocks + 1) * (BLOCK_BYTES + 16),
+        ));
         let shared = directory.family(DEFAULT_FAMILY)?;
         let mut families = vec![shared.clone()];
         for (file, layer) in changes() {
@@ -390,7 +397,7 @@ mod tests {
             let files = path.read_dir().unwrap().map(|entry| entry.unwrap().path());
             let is_options = |file: &PathBuf| file.to_string_lossy().contains("/OPTIONS-");
             let newest = std::fs::read_to_string(files.filter(is_options).max().unwrap());
-            let setting = format!("arena_block_size={ALWAYS_MAPPED_BYTES}");
+            let setting = format!("arena_block_size={}", buffers::ALWAYS_MAPPED_BYTES);
             newest.unwrap().matches(&setting).count()
         };
         let file = |id| StoredFile {

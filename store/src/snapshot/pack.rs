@@ -12,6 +12,7 @@ use prost::Message;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 use zstd::bulk::{Compressor, Decompressor};
 
+use crate::buffers;
 use crate::error::{Error, Result};
 use crate::pages::block_set::{self, BlockSet};
 
@@ -73,7 +74,7 @@ impl PackWriter {
         }
         self.blocks.push(index);
         self.block_count += 1;
-        self.unframed.extend_from_slice(block);
+        buffers::append(&mut self.unframed, block);
         match self.blocks.len() % (BATCH_FRAMES * FRAME_BLOCKS) {
             0 => self.end_frames(),
             _ => Ok(()),
@@ -130,7 +131,7 @@ impl PackWriter {
     /// Returns the bytes as they are stored.
     fn put(&mut self, bytes: &[u8]) -> &[u8] {
         let start = self.output.len();
-        self.output.extend_from_slice(bytes);
+        buffers::append(&mut self.output, bytes);
         if let Some(cipher) = &self.cipher {
             cipher.encrypt(&place(&self.name, self.size), &mut self.output, start);
         }

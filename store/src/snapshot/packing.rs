@@ -24,8 +24,10 @@ use crate::pages::version::Version;
 /// Packs with fewer live blocks are merged once there are `MAX_SMALL_PACKS` of them.
 const SMALL_PACK_BLOCKS: u64 = MAX_PACK_BLOCKS / 8;
 const MAX_SMALL_PACKS: usize = 12;
-/// How many blocks are read at a time.
-const BATCH_BLOCKS: usize = 1024;
+/// How many blocks are read at a time. Each thread that does so may keep that much memory.
+const BATCH_BLOCKS: usize = 256;
+/// The same, if a batch may cost a round trip.
+const FETCHED_BATCH_BLOCKS: usize = 1024;
 
 /// Blocks by their file's name.
 type Blocks = BTreeMap<String, BlockSet>;
@@ -174,10 +176,14 @@ impl Plan {
             upload.put(pack.output)?;
             upload.finish().map(|()| written.push(entry))
         };
+        let batch_blocks = match version.on_disk.is_partial() {
+            true => FETCHED_BATCH_BLOCKS,
+            false => BATCH_BLOCKS,
+        };
         let mut open = None;
         for (file, blocks) in &self.new {
             let mut blocks = blocks.iter();
-            while let batch = Vec::from_iter(blocks.by_ref().take(BATCH_BLOCKS))
+            while let batch = Vec::from_iter(blocks.by_ref().take(batch_blocks))
                 && !batch.is_empty()
             {
                 for (&index, block) in batch.iter().zip(version.read_all(file, &batch)?) {

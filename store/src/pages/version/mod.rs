@@ -219,9 +219,13 @@ impl Version {
     }
 
     fn put(&mut self, name: &str, index: u64, block: Block) {
-        match self.changing(name).dirty.blocks.insert(index, block) {
-            Some(replaced) => replaced.recycle(),
-            None => self.dirty_blocks += 1,
+        let file = self.changing(name);
+        match (file.id, file.dirty.blocks.insert(index, block)) {
+            (_, Some(replaced)) => replaced.recycle(),
+            (file, None) => {
+                self.dirty_blocks += 1;
+                self.on_disk.note_changed(file, index);
+            }
         }
     }
 

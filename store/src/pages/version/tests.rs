@@ -118,6 +118,30 @@ fn a_replay_flushes_at_the_usual_size() {
 }
 
 #[test]
+fn a_changed_block_frees_its_cached_version_which_older_views_can_still_read() {
+    let (scratch, cache) = (tempfile::tempdir().unwrap(), cache(1000));
+    let mut version = Version::new(open(scratch.path(), &cache));
+    let flush = |version: &mut Version| {
+        let on_disk = version.freeze().flush(Bookmark::default()).unwrap();
+        version.finish_flush(on_disk);
+    };
+    let new_bytes = |block: Option<Block>| Some(block?.iter().filter(|byte| **byte > 0).count());
+    let cached = |version: &Version| new_bytes(version.on_disk.cached(1, 1));
+    let read = |version: &Version| new_bytes(version.block(names::MAIN, 1).unwrap());
+    append(&mut version, 0, 8);
+    append(&mut version, 1, 8);
+    flush(&mut version);
+    let older = version.clone();
+    assert_eq!(cached(&version), Some(8));
+
+    append(&mut version, 1, 16);
+    assert_eq!((cached(&version), cache.0.len()), (None, 2));
+    assert_eq!((read(&older), read(&version)), (Some(8), Some(16)));
+    flush(&mut version);
+    assert_eq!((cached(&version), read(&older)), (Some(16), Some(8)));
+}
+
+#[test]
 fn stores_on_one_cache_divide_what_may_gather() {
     let (scratch, cache) = (tempfile::tempdir().unwrap(), cache(128));
     let neighbour = open(scratch.path(), &cache);
