@@ -3,9 +3,9 @@
 //! glibc gives each thread an arena, and each arena keeps the most memory that it has ever held.
 //! Background work moves between threads, so a buffer from an arena soon takes its size many times.
 
-/// No thread's arena has room for this, so glibc maps such a buffer by itself, and gives it back
-/// when it is freed. Only its used part takes memory.
-pub const ALWAYS_MAPPED_BYTES: usize = 64 << 20;
+/// glibc maps a buffer of this size by itself, and gives it back when it is freed. Only its used
+/// part takes memory, but all of it takes address space.
+pub const ALWAYS_MAPPED_BYTES: usize = 33 << 20;
 const LARGE_BYTES: usize = 1 << 20;
 
 /// The capacity to ask for, for a buffer of `bytes`.
@@ -17,6 +17,7 @@ pub fn capacity_for(bytes: usize) -> usize {
 }
 
 pub fn append(buffer: &mut Vec<u8>, bytes: &[u8]) {
-    buffer.reserve(capacity_for(buffer.len() + bytes.len()) - buffer.len());
+    // Under `ulimit -v` there may be room only for the bytes themselves.
+    let _ = buffer.try_reserve(capacity_for(buffer.len() + bytes.len()) - buffer.len());
     buffer.extend_from_slice(bytes);
 }
