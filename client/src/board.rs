@@ -13,8 +13,9 @@ use crate::sys::SharedPage;
 const NEWEST: usize = 0;
 const ACKNOWLEDGED: usize = 1;
 const LAST_USE: usize = 2;
-const EPOCH: usize = 3;
+const WRITER: usize = 3;
 const LOCK: [usize; 2] = [4, 5];
+const HAS_TENURE: usize = 6;
 const FIRST_SLOT: usize = 8;
 
 /// What the client is doing with one database.
@@ -65,16 +66,19 @@ impl Board {
 
     /// Known from when the owner is the primary.
     pub(crate) fn tenure(&self) -> Option<Tenure> {
-        let epoch = self.0.words()[EPOCH].load(SeqCst).checked_sub(1)?;
-        let lock = LOCK.map(|word| self.0.words()[word].load(SeqCst));
-        Some(Tenure { epoch, lock })
+        let load = |word: usize| self.0.words()[word].load(SeqCst);
+        (load(HAS_TENURE) != 0).then(|| Tenure {
+            writer: load(WRITER),
+            lock: LOCK.map(load),
+        })
     }
 
     pub fn set_tenure(&self, tenure: Tenure) {
         for (word, value) in LOCK.into_iter().zip(tenure.lock) {
             self.0.words()[word].store(value, SeqCst);
         }
-        self.0.words()[EPOCH].store(tenure.epoch + 1, SeqCst);
+        self.0.words()[WRITER].store(tenure.writer, SeqCst);
+        self.0.words()[HAS_TENURE].store(1, SeqCst);
     }
 
     /// Grows whenever a database is opened or closed, or a transaction begins or ends.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::failure::Failure;
 
 /// Changes with any message. Both sides must have the same.
-pub const VERSION: u16 = 4;
+pub const VERSION: u16 = 5;
 /// More than SQLite can attach.
 pub const MAX_SLOTS: usize = 128;
 /// The blocks in one message. It is a multiple of the blocks in any page.
@@ -55,8 +55,8 @@ pub struct Settings {
 /// An owner's time as the primary.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Tenure {
-    /// The position of its handoff.
-    pub epoch: u64,
+    /// What it signs its records with. A position would come again in a log that was replaced.
+    pub writer: u64,
     pub lock: FileId,
 }
 

@@ -93,7 +93,7 @@ pub fn contend(follower: &mut Follower, claim: Claim) -> Result<HandedOff> {
     // Only its own lock proves that a primary has ended. The same path may be another directory.
     let ended = (context.config.succeeds).filter(|last| Some(last.lock) == context.lock_file);
     let has_ended = |follower: &Follower| {
-        ended.is_some_and(|last| last.epoch == follower.tip().chain.epoch.get())
+        ended.is_some_and(|last| last.writer == follower.tip().chain.writer.0)
     };
     loop {
         let verdict = match claim {

@@ -60,11 +60,11 @@ impl Client {
         let _ = self.stream.shutdown(Shutdown::Read);
     }
 
-    /// With the epoch, its process can succeed this one without waiting for the lease.
+    /// With this, its process can succeed this one without waiting for the lease.
     pub fn show_tenure(&self, node: &Node) {
         if let (Node::Primary(_), Some(lock)) = (node, node.context().lock_file) {
-            let epoch = node.tip().chain.epoch.get();
-            self.board.set_tenure(Tenure { epoch, lock });
+            let writer = node.tip().chain.writer.0;
+            self.board.set_tenure(Tenure { writer, lock });
         }
     }
 

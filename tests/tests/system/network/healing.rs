@@ -187,6 +187,37 @@ fn a_client_does_not_fence_a_live_primary_whose_directory_is_gone() {
 }
 
 #[test]
+fn a_client_does_not_take_the_primary_of_a_restored_log_for_its_dead_owner() {
+    let mut nats = Nats::single();
+    let place = Place::new(Kind::Nats, "restored", &nats.ports);
+    let start = |node| {
+        let (process, mut dialogue) = session::start(&place, node, &place.url(), &[]);
+        let create = format!("CREATE TABLE t (n); {COUNT}");
+        assert_eq!(dialogue.ask(&create).unwrap(), "0");
+        (process, dialogue)
+    };
+    nats.back_up();
+    let owner = start("s");
+    let client = place.node("s").open().unwrap();
+    assert_eq!(text(&client.connect().unwrap(), COUNT), "0");
+    drop(owner);
+
+    nats.restore_backup();
+    let (_process, mut primary) = start("other");
+    // The lock file stays, as if a new one had been given its inode.
+    for entry in fs::read_dir(place.path("s")).unwrap() {
+        let path = entry.unwrap().path();
+        if !path.ends_with("lock") {
+            let removed = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
+            removed.unwrap();
+        }
+    }
+    let refusal = run(&client, "INSERT INTO t VALUES (1)").unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Busy, "{refusal}");
+    assert_eq!(primary.ask(COUNT).unwrap(), "0");
+}
+
+#[test]
 fn a_primary_whose_lease_has_lapsed_answers_no_read() {
     let nats = Nats::single();
     let place = on(&nats);
