@@ -1,6 +1,7 @@
 //! Jobs, against real SQLite files, PostgreSQL, MariaDB and MySQL.
 
 mod cases;
+mod checksums;
 mod chinook;
 mod choosing;
 mod compare;
