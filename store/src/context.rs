@@ -1,11 +1,11 @@
 //! Where one store's parts are: its directory, its log and its snapshots, checked to belong
 //! together.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use pagewake_client::protocol::FileId;
+use pagewake_client::protocol::{FileId, Tenure};
 use pagewake_proto::FORMAT_VERSION;
 use pagewake_recoverylog::{Backend, Bookmark, Location, Player, Position, SnapshotPlace};
 use parking_lot::Mutex;
@@ -30,11 +30,15 @@ pub struct StoreContext {
     lock: Mutex<Option<Arc<Lock>>>,
     /// The file that was locked.
     pub lock_file: Option<FileId>,
+    pub witnessed: Arc<Witnessed>,
     /// Open while the lock is held.
     note: Mutex<Option<AcknowledgedFile>>,
     pub last_handoff: Mutex<LastHandoff>,
     pub connections: Arc<Connections>,
 }
+
+/// The primaries that this node, or any client that has come to it, last found at its path.
+pub type Witnessed = Mutex<HashSet<Tenure>>;
 
 /// The places for snapshots that a store has connected to, by URL.
 #[derive(Default)]
@@ -93,6 +97,7 @@ impl StoreContext {
     ) -> Self {
         Self {
             cache: (config.cache.clone()).unwrap_or_else(|| Cache::new(DEFAULT_CACHE_BYTES)),
+            witnessed: Arc::new(Mutex::new(config.succeeds.into_iter().collect())),
             config,
             directory,
             log,
@@ -130,6 +135,14 @@ impl StoreContext {
             .inspect_err(|cause| tracing::warn!("cannot note what the log acknowledges: {cause}"))
             .ok();
         Ok(())
+    }
+
+    /// Whether the log's writer at `tip` will write no more. Unless it has closed, only holding its
+    /// own lock proves that. The same path may be another directory.
+    pub fn has_writer_ended(&self, tip: &Bookmark) -> bool {
+        let writer = tip.chain.writer.0;
+        let was_its_lock = |lock| self.witnessed.lock().contains(&Tenure { writer, lock });
+        tip.chain.closed || self.lock_file.is_some_and(was_its_lock)
     }
 
     pub fn lock(&self) -> Option<Arc<Lock>> {

@@ -90,20 +90,8 @@ pub fn contend(follower: &mut Follower, claim: Claim) -> Result<HandedOff> {
     let (mut watch, context) = (Watch::default(), follower.context.clone());
     let environment = &context.config.environment;
     let mut answered_at = environment.uptime();
-    // Only its own lock proves that a primary has ended. The same path may be another directory.
-    let ended = (context.config.succeeds).filter(|last| Some(last.lock) == context.lock_file);
-    let has_ended = |follower: &Follower| {
-        ended.is_some_and(|last| last.writer == follower.tip().chain.writer.0)
-    };
     loop {
         let verdict = match claim {
-            // Its lease need not be waited for.
-            Claim::IfFree if has_ended(follower) => {
-                (follower.catch_up()).map(|()| match has_ended(follower) {
-                    true => Verdict::Free,
-                    false => Verdict::Silent,
-                })
-            }
             Claim::Now => follower.catch_up().map(|()| Verdict::Free),
             Claim::IfFree => watch.look(follower, &mut |_| {}),
         };

@@ -17,7 +17,7 @@ const BUSY_AFTER: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Verdict {
-    /// The primary has closed, or its lease has lapsed, and the follower is at the head.
+    /// The primary has ended, or its lease has lapsed, and the follower is at the head.
     Free,
     /// The primary has just shown that it lives.
     Alive,
@@ -48,19 +48,20 @@ impl Watch {
         });
         // An error restarts the watch, since the primary cannot renew its lease during an outage.
         let before = self.seen.take();
-        let wait = |follower: &Follower| match follower.tip().chain.closed {
+        let has_ended = |follower: &Follower| context.has_writer_ended(&follower.tip());
+        let wait = |follower: &Follower| match has_ended(follower) {
             true => Duration::ZERO,
             false => (started + pause).saturating_sub(now()),
         };
         while follower.follow(wait(follower))? {
             moved(follower);
             // A busy primary may never let a follower find the head.
-            if now() > started + BUSY_AFTER && !follower.tip().chain.closed {
+            if now() > started + BUSY_AFTER && !has_ended(follower) {
                 return Ok(Verdict::Alive);
             }
         }
         let tip = follower.tip();
-        let has_writer = !tip.is_start() && !tip.chain.closed;
+        let has_writer = !tip.is_start() && !has_ended(follower);
         let Some(cell) = context.log.lease().filter(|_| has_writer) else {
             return Ok(Verdict::Free);
         };

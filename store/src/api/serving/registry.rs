@@ -11,6 +11,7 @@ use pagewake_client::{Board, SlotState};
 use parking_lot::{Condvar, Mutex, RwLock};
 
 use super::node::Node;
+use crate::context::{StoreContext, Witnessed};
 use crate::error::ErrorKind;
 
 const POLL: Duration = Duration::from_millis(1);
@@ -19,6 +20,7 @@ pub struct Registry {
     pub id: u64,
     /// The process is there only to serve.
     pub is_on_demand: bool,
+    pub witnessed: Arc<Witnessed>,
     pub phase: Mutex<Phase>,
     pub changed: Condvar,
     clients: RwLock<Vec<Weak<Client>>>,
@@ -77,10 +79,11 @@ impl Client {
 }
 
 impl Registry {
-    pub fn new(id: u64, is_on_demand: bool) -> Self {
+    pub fn new(context: &StoreContext) -> Self {
         Self {
-            id,
-            is_on_demand,
+            id: context.config.environment.random(),
+            is_on_demand: context.config.is_on_demand,
+            witnessed: context.witnessed.clone(),
             phase: Mutex::new(Phase::Opening),
             changed: Condvar::new(),
             clients: RwLock::default(),

@@ -61,9 +61,7 @@ impl Server {
     }
 
     pub fn bind(context: &StoreContext, directory: &Path) -> Result<Self> {
-        let config = &context.config;
-        let registry = Registry::new(config.environment.random(), config.is_on_demand);
-        let registry = Arc::new(registry);
+        let registry = Arc::new(Registry::new(context));
         let start = || {
             let (listener, file) = socket::listen(directory)?;
             let door = Door::new(listener, file.clone()).inspect_err(|_| file.remove())?;

@@ -73,6 +73,8 @@ fn welcome(
         Ok(seat) => seat,
         Err(refusal) => return channel.send(&Reply::Failed(refusal.into()), &[]),
     };
+    // This node may be waiting for the lease of the owner that the client has lost.
+    registry.witnessed.lock().extend(settings.succeeds);
     let client = Arc::new(Client {
         process,
         settings,

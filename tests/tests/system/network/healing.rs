@@ -12,11 +12,10 @@ use serde_json::json;
 
 use super::failover::HOUR;
 use super::place::{Kind, Place, text};
-use super::session;
 use crate::command::Sandbox;
 use crate::extension::python;
 
-const COUNT: &str = "SELECT count(*) FROM t";
+pub const COUNT: &str = "SELECT count(*) FROM t";
 /// `make outage` sets this, and the programs then run with the default timeout.
 const OUTAGE_SECONDS: &str = "PAGEWAKE_OUTAGE_SECONDS";
 const JOB: &str = "
@@ -28,7 +27,7 @@ pipes:
     sink: { table: t, load: append }
 ";
 
-fn run(store: &Store, sql: &str) -> Result<(), Error> {
+pub fn run(store: &Store, sql: &str) -> Result<(), Error> {
     Ok(store.connect()?.execute_batch(sql)?)
 }
 
@@ -160,61 +159,6 @@ fn a_call_ends_at_its_timeout_though_the_server_says_nothing() {
     eventually("the commit", || store.check().ok());
     assert_eq!(text(&db, COUNT), "1");
     place.assert_restores(COUNT, "1");
-}
-
-#[test]
-fn a_client_does_not_fence_a_live_primary_whose_directory_is_gone() {
-    let nats = Nats::single();
-    for (name, is_deleted) in [("moved", false), ("deleted", true)] {
-        let place = Place::new(Kind::Nats, name, &nats.ports);
-        let (_process, mut owner) = session::start(&place, "s", &place.url(), &[]);
-        let create = format!("CREATE TABLE t (n); {COUNT}");
-        assert_eq!(owner.ask(&create).unwrap(), "0");
-        let client = place.node("s").open().unwrap();
-        let joined = client.connect().unwrap();
-        assert_eq!(text(&joined, COUNT), "0");
-
-        fs::rename(place.path("s"), place.path("moved")).unwrap();
-        if is_deleted {
-            eventually("its removal", || {
-                fs::remove_dir_all(place.path("moved")).ok()
-            });
-        }
-        let refusal = run(&client, "INSERT INTO t VALUES (1)").unwrap_err();
-        assert_eq!(refusal.kind(), ErrorKind::Busy, "{refusal}");
-        assert_eq!(owner.ask(COUNT).unwrap(), "0");
-    }
-}
-
-#[test]
-fn a_client_does_not_take_the_primary_of_a_restored_log_for_its_dead_owner() {
-    let mut nats = Nats::single();
-    let place = Place::new(Kind::Nats, "restored", &nats.ports);
-    let start = |node| {
-        let (process, mut dialogue) = session::start(&place, node, &place.url(), &[]);
-        let create = format!("CREATE TABLE t (n); {COUNT}");
-        assert_eq!(dialogue.ask(&create).unwrap(), "0");
-        (process, dialogue)
-    };
-    nats.back_up();
-    let owner = start("s");
-    let client = place.node("s").open().unwrap();
-    assert_eq!(text(&client.connect().unwrap(), COUNT), "0");
-    drop(owner);
-
-    nats.restore_backup();
-    let (_process, mut primary) = start("other");
-    // The lock file stays, as if a new one had been given its inode.
-    for entry in fs::read_dir(place.path("s")).unwrap() {
-        let path = entry.unwrap().path();
-        if !path.ends_with("lock") {
-            let removed = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
-            removed.unwrap();
-        }
-    }
-    let refusal = run(&client, "INSERT INTO t VALUES (1)").unwrap_err();
-    assert_eq!(refusal.kind(), ErrorKind::Busy, "{refusal}");
-    assert_eq!(primary.ask(COUNT).unwrap(), "0");
 }
 
 #[test]

@@ -18,6 +18,7 @@ mod s3_faults;
 pub mod s3_log;
 mod session;
 mod standby;
+mod succession;
 
 use std::sync::Arc;
 use std::time::Duration;
