@@ -263,6 +263,10 @@ impl Follows for Shared {
         self.page_store()?.check()
     }
 
+    fn is_promoting(&self) -> bool {
+        self.is_stopping.load(Ordering::Relaxed) && self.page_store().is_ok()
+    }
+
     fn view(&self) -> Result<Arc<dyn View>> {
         Ok(self.page_store()?.view()?)
     }

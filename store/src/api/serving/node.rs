@@ -24,6 +24,7 @@ pub trait Follows: Send + Sync {
     fn tip(&self) -> Bookmark;
     fn lag(&self) -> Duration;
     fn check(&self) -> Result<()>;
+    fn is_promoting(&self) -> bool;
     fn view(&self) -> Result<Arc<dyn View>>;
     fn status(&self) -> Result<Status>;
     fn catch_up(&self) -> Result<()>;
@@ -50,6 +51,12 @@ impl Node {
             Self::Primary(local) => local.open.primary.recorder.durable(),
             Self::Following(follower) => follower.tip(),
         }
+    }
+
+    /// Whether it is a standby that has nothing left to wait for.
+    pub fn is_taking_over(&self) -> bool {
+        matches!(self, Self::Following(follower) if follower.is_promoting())
+            && self.context().has_writer_ended(&self.tip())
     }
 
     /// Fails once the node has stopped for good.

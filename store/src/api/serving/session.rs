@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pagewake_client::channel::Channel;
 use pagewake_client::protocol::{Reply, Request, Settings, Welcome};
@@ -22,6 +22,9 @@ use crate::primary::waiting::{in_call, limit_calls};
 /// How often a waiting client hears from the owner, and an idle one's versions are let go. It is
 /// far longer than a client trusts its board.
 const TICK: Duration = Duration::from_secs(1);
+/// How long a standby that is taking over keeps a writer waiting. After that, the log is probably
+/// down, and the client can at least read.
+const PROMOTION_WAIT: Duration = Duration::from_secs(5);
 const LEAVE_WAIT: Duration = Duration::from_secs(2);
 
 pub fn run(registry: &Arc<Registry>, stream: UnixStream) {
@@ -82,11 +85,15 @@ fn welcome(
         stream: channel.stream()?.try_clone()?,
         names: Default::default(),
     });
+    let arrived = Instant::now();
+    let is_too_early = |node: &Node| {
+        !client.settings.read_only && node.is_taking_over() && arrived.elapsed() < PROMOTION_WAIT
+    };
     let node = loop {
         let mut phase = registry.phase.lock();
         match &*phase {
             // Both are noted under this lock, so that a server that stops does not miss them.
-            Phase::Serving(node) if !registry.is_making_way(node) => {
+            Phase::Serving(node) if !registry.is_making_way(node) && !is_too_early(node) => {
                 registry.add(&client);
                 registry.running.fetch_add(1, Ordering::SeqCst);
                 break node.clone();

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::net::UnixStream;
 use std::thread;
+use std::time::Duration;
 
 use pagewake::ErrorKind;
 use pagewake_tests::network::{Nats, eventually};
@@ -24,19 +25,20 @@ fn a_client_of_the_dead_owner_spares_another_successor_the_wait() {
         drop(owner);
 
         let node = place.node("s");
-        let successor = thread::spawn(move || match is_standby {
-            true => node.open_standby()?.promote(),
-            false => node.open(),
+        let standby = is_standby.then(|| node.clone().open_standby().unwrap());
+        let successor = thread::spawn(move || match standby {
+            Some(standby) => standby.promote(),
+            None => node.open(),
         });
         eventually("the successor's socket", || {
             UnixStream::connect(place.path("s/socket")).ok()
         });
-        let reader = thread::spawn(move || (text(&client.connect().unwrap(), COUNT), client));
-        eventually("the takeover", || successor.is_finished().then_some(()));
+        // Lets the successor settle into its wait.
+        thread::sleep(Duration::from_millis(300));
+        let writer = thread::spawn(move || run(&client, "INSERT INTO t VALUES (1)"));
+        eventually("the write", || writer.is_finished().then_some(()));
+        writer.join().unwrap().unwrap();
         let _successor = successor.join().unwrap().unwrap();
-        let (count, client) = reader.join().unwrap();
-        assert_eq!(count, "0");
-        run(&client, "INSERT INTO t VALUES (1)").unwrap();
         place.assert_restores(COUNT, "1");
     }
 }
