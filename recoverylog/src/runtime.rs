@@ -153,6 +153,10 @@ impl Cancellation {
         self.0.send_replace(true);
     }
 
+    pub fn is_cancelled(&self) -> bool {
+        *self.0.borrow()
+    }
+
     /// Runs `work`, in which each [`call`] on this thread fails once this is cancelled.
     pub fn applied_to<T>(&self, work: impl FnOnce() -> T) -> T {
         let outer = CANCELLED.replace(Some(self.0.subscribe()));

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use pagewake_proto::FlushedState;
-use pagewake_recoverylog::{Task, catch_panic, runtime};
+use pagewake_recoverylog::{LogError, Task, catch_panic, runtime};
 use pagewake_vfs::{BLOCK_BYTES, Block};
 
 use super::layer::Layer;
@@ -86,13 +86,17 @@ impl Filler {
         }
     }
 
+    fn page_store(&self) -> Option<Arc<PageStore>> {
+        (self.page_store.upgrade()).filter(|_| !self.fill.cancellation.is_cancelled())
+    }
+
     fn go_on_after(mut self, delay: Duration, when_whole: Task) {
-        let Some(page_store) = self.page_store.upgrade() else {
+        let Some(page_store) = self.page_store() else {
             return;
         };
         let task = move || {
             let stepped = catch_panic(|| self.step()).unwrap_or_else(|bug| Err(bug.into()));
-            let page_store = self.page_store.upgrade();
+            let page_store = self.page_store();
             match page_store.and_then(|pages| pages.unfetched_bytes().ok()) {
                 None => return,
                 Some(0) => return when_whole(),
@@ -123,9 +127,7 @@ impl Filler {
     fn step(&mut self) -> Result<bool> {
         let fill = self.fill.clone();
         let _running = fill.running.lock();
-        let Some(page_store) = self.page_store.upgrade() else {
-            return Ok(true);
-        };
+        let page_store = self.page_store().ok_or(LogError::Closed)?;
         let on_disk = page_store.inspect(|version| version.on_disk.clone())?;
         let Some(remote) = on_disk.remote.clone() else {
             return Ok(true);

@@ -204,9 +204,11 @@ impl PageStore {
         while state.version()?.is_flush_due(self.dirty_limit_bytes) {
             if matches!(state.flush, Flush::Idle) {
                 state.flush = Flush::Queued(state.version()?.freeze(), durability());
-                let page_store = self.clone();
+                let this = Arc::downgrade(self);
                 self.environment.spawn(Box::new(move || {
-                    drop(page_store.run_queued(&mut page_store.state.lock()))
+                    if let Some(page_store) = this.upgrade() {
+                        drop(page_store.run_queued(&mut page_store.state.lock()));
+                    }
                 }));
                 break;
             }
@@ -259,11 +261,17 @@ impl PageStore {
 
     /// Fails every later call, and returns once no flush and no filling uses RocksDB.
     pub fn shut_down(&self) {
+        self.fail(&mut self.state.lock(), LogError::Closed.into());
+        self.retire();
+    }
+
+    /// Ends the flushing and the filling for good. It can still be read, but must not be changed.
+    pub fn retire(&self) {
         let mut state = self.state.lock();
-        self.fail(&mut state, LogError::Closed.into());
         while matches!(state.flush, Flush::Running) {
             self.flushed.wait(&mut state);
         }
+        state.flush = Flush::Idle;
         drop(state);
         self.fill.cancellation.cancel();
         drop(self.fill.running.lock());

@@ -17,7 +17,7 @@ use pagewake_recoverylog::{LeaseCell, LogError, frame, runtime};
 use prost::Message;
 
 use super::state::Primary;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 const RENEWALS_PER_LEASE: u32 = 4;
 /// How soon a primary that is appending hears that it should step down, however long its lease.
@@ -64,6 +64,14 @@ impl Primary {
         if is_fenced {
             self.stop(LogError::Fenced);
         }
+    }
+
+    /// For a read that has met damage. A successor deletes the snapshots that a partial page
+    /// directory fetches from, and then the store is sound, and this primary is fenced.
+    pub fn fenced_instead(&self) -> Option<Error> {
+        self.lease.as_ref()?;
+        self.look_for_successor();
+        (self.check().err()).filter(|error| error.kind() == ErrorKind::Fenced)
     }
 
     /// Suspends writes while the log's settings could lose them.

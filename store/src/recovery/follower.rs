@@ -276,7 +276,9 @@ impl Follower {
                 let snapshots = |manifests: &[String]| {
                     Ok(manifests.iter().cloned().map(Base::Snapshot).collect())
                 };
-                *self = Self::recover_from(&self.context, HEAD, snapshots)?;
+                let restarted = Self::recover_from(&self.context, HEAD, snapshots)?;
+                // Its background work would keep the directory locked after the store has closed.
+                std::mem::replace(self, restarted).page_store.retire();
                 self.fill_in_background();
                 Ok(true)
             }

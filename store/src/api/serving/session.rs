@@ -163,6 +163,12 @@ impl Session {
             }
             self.payload.clear();
             let outcome = in_call(|| self.answer(&node, request, channel.payload()));
+            let outcome = outcome.map_err(|failure| match (failure.kind, &node) {
+                (FailureKind::Damaged, Node::Primary(local)) if !is_commit => {
+                    (local.open.primary.fenced_instead()).map_or(failure, Failure::from)
+                }
+                _ => failure,
+            });
             self.note_progress(&node);
             let is_failed = matches!(outcome, Err(_) | Ok(Some(Reply::State(_))));
             match outcome {
