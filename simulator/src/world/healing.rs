@@ -30,6 +30,10 @@ impl World {
         let process = self.primary.process.clone();
         process.sleep(LONG_OUTAGE);
         process.run_background();
+        // That work can have met a second fault, which has killed the process.
+        if process.is_dead() {
+            return self.crash(self.plan);
+        }
         for Trap { site, effect, .. } in process.end_faults() {
             self.tally
                 .count(format!("faults healed: {effect:?} at {site:?}"));

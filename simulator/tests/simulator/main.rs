@@ -12,7 +12,8 @@ const SEEDS: Range<u64> = 0..60;
 /// With 300393, a connection reports damage that an export does not meet.
 /// With 900109, a page store that a standby had replaced kept the directory locked after closing.
 /// With 1900328, a replaced primary took the snapshot that its successor had swept for damage.
-const ONCE_FAILED: [u64; 5] = [200_131, 300_069, 300_393, 900_109, 1_900_328];
+/// With 1900769, the simulator expected a process to heal that had died in its background work.
+const ONCE_FAILED: [u64; 6] = [200_131, 300_069, 300_393, 900_109, 1_900_328, 1_900_769];
 const CLUSTER_SEEDS: Range<u64> = 0..12;
 /// With 13, a late renewal once hid a live one, and a standby took over too early.
 /// With 1451, a primary with a slow clock renewed its lease after a standby had found it lapsed.
