@@ -67,10 +67,11 @@ impl Local {
     }
 
     pub fn export(&self, name: &str, file: &Path) -> Result<u64> {
-        let view = self.open.primary.page_store.view()?;
+        let primary = &self.open.primary;
+        let view = primary.page_store.view()?;
         self.wait_until_current()?;
-        let progress = &self.open.primary.context.config.progress;
-        export(view, name, file, progress)
+        let progress = &primary.context.config.progress;
+        export(view, name, file, progress).map_err(|fault| primary.explain(fault))
     }
 
     pub fn status(&self) -> Result<Status> {

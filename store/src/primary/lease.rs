@@ -74,6 +74,14 @@ impl Primary {
         (self.check().err()).filter(|error| error.kind() == ErrorKind::Fenced)
     }
 
+    /// What to report for a read that has failed with `fault`.
+    pub fn explain(&self, fault: Error) -> Error {
+        match fault.is_damage() {
+            true => self.fenced_instead().unwrap_or(fault),
+            false => fault,
+        }
+    }
+
     /// Suspends writes while the log's settings could lose them.
     fn audit(&self) {
         let fault = match self.context.log.audit() {

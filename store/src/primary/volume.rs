@@ -14,10 +14,8 @@ use super::waiting::{EARLIER_COMMIT, begin_implicit_call, commit_error, refusal}
 
 impl Blocks for Primary {
     fn block(&self, name: &str, index: u64) -> Result<Option<Block>> {
-        match self.page_store.block(name, index) {
-            Err(fault) if fault.is_damage() => Err(self.fenced_instead().unwrap_or(fault).into()),
-            read => Ok(read?),
-        }
+        let read = self.page_store.block(name, index);
+        Ok(read.map_err(|fault| self.explain(fault))?)
     }
 }
 

@@ -22,8 +22,8 @@ use crate::primary::waiting::{in_call, limit_calls};
 /// How often a waiting client hears from the owner, and an idle one's versions are let go. It is
 /// far longer than a client trusts its board.
 const TICK: Duration = Duration::from_secs(1);
-/// How long a standby that is taking over keeps a writer waiting. After that, the log is probably
-/// down, and the client can at least read.
+/// How long a standby that is taking over keeps a writer waiting at most. After that, the log is
+/// probably down, and the client is told that the owner is a standby.
 const PROMOTION_WAIT: Duration = Duration::from_secs(5);
 const LEAVE_WAIT: Duration = Duration::from_secs(2);
 
@@ -86,8 +86,9 @@ fn welcome(
         names: Default::default(),
     });
     let arrived = Instant::now();
+    let patience = PROMOTION_WAIT.min(client.settings.commit_timeout());
     let is_too_early = |node: &Node| {
-        !client.settings.read_only && node.is_taking_over() && arrived.elapsed() < PROMOTION_WAIT
+        !client.settings.read_only && node.is_taking_over() && arrived.elapsed() < patience
     };
     let node = loop {
         let mut phase = registry.phase.lock();

@@ -12,10 +12,10 @@ scenarios!(
     nats: [],
 );
 
-const ROWS: &str = "SELECT count(*) || ' ' || sum(length(body)) FROM t";
+pub const ROWS: &str = "SELECT count(*) || ' ' || sum(length(body)) FROM t";
 
 /// More than a store that is fetched whole. Returns a position at which it has 6000 rows.
-fn load(place: &Place) -> pagewake::Position {
+pub fn load(place: &Place) -> pagewake::Position {
     let store = place.node("lost").retain(Duration::ZERO).open().unwrap();
     let db = store.connect().unwrap();
     db.execute_batch(

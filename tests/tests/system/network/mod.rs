@@ -19,6 +19,7 @@ pub mod s3_log;
 mod session;
 mod standby;
 mod succession;
+mod swept;
 
 use std::sync::Arc;
 use std::time::Duration;
