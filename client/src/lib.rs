@@ -40,5 +40,5 @@ pub use files::{Handle, NOT_SETTINGS, Router, Stores, take_pause};
 pub use link::{Link, Start, Started};
 pub use process::{Guarded, begin_exit};
 pub use session::{Answer, Reading, Session};
-pub use sys::open_file_limit;
+pub use sys::{at_exit, open_file_limit};
 pub use wire::Pipelined;

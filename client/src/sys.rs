@@ -179,6 +179,11 @@ pub fn at_fork(before: extern "C" fn(), parent: extern "C" fn(), child: extern "
     unsafe { libc::pthread_atfork(Some(before), Some(parent), Some(child)) };
 }
 
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler does not unwind, and this library is never unloaded.
+    unsafe { libc::atexit(handler) };
+}
+
 /// Closes a descriptor in a forked child, whose owner then forgets it.
 pub fn close_inherited(descriptor: RawFd) {
     // SAFETY: `Socket` neither uses nor closes a descriptor from before a fork.

@@ -182,7 +182,8 @@ impl Consumer {
             tokio::spawn(async move {
                 while signals.recv().await.is_some() {
                     if is_stopping.swap(true, Ordering::Relaxed) {
-                        std::process::exit(128 + kind.as_raw_value());
+                        // No exit handler runs, since one could wait for a store.
+                        signal_hook::low_level::exit(128 + kind.as_raw_value());
                     }
                     stop.notify_one();
                 }

@@ -163,7 +163,7 @@ unsafe fn install(routines: Routines) -> Result<Host, String> {
                 .map_err(|error| error.to_string())?,
         };
         owner::look_beside(own_path());
-        libc::atexit(at_exit);
+        pagewake_client::at_exit(at_exit);
         auto_extension(add_functions);
         Ok(host)
     }

@@ -12,6 +12,7 @@ mod copy_references;
 pub mod delta;
 #[cfg(test)]
 mod direct_tests;
+mod exit_gate;
 mod families;
 pub mod filling;
 pub mod layer;

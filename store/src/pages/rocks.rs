@@ -25,6 +25,7 @@ use rocksdb::{
 };
 
 use super::block_set::block_count;
+use super::exit_gate::{self, Pass};
 use super::families::{BlockKey, DEFAULT_FAMILY, family_name};
 use super::layer::MAX_FILE_BYTES;
 use super::listing::Listings;
@@ -48,6 +49,8 @@ const READ_AHEAD_BYTES: usize = 128 << 10;
 
 pub struct PageDirectory {
     pub(super) rocks: Rocks,
+    /// Held while `rocks` closes, and so it comes next.
+    closing: Option<Pass>,
     pub(super) path: PathBuf,
     pub(super) cache: Cache,
     cache_id: u64,
@@ -67,6 +70,12 @@ pub struct PageDirectory {
     pub(super) keep: Arc<dyn Any + Send + Sync>,
 }
 
+impl Drop for PageDirectory {
+    fn drop(&mut self) {
+        self.closing = Some(Pass::new());
+    }
+}
+
 pub(super) struct RemoveOnDrop(pub PathBuf);
 
 impl Drop for RemoveOnDrop {
@@ -78,6 +87,7 @@ impl Drop for RemoveOnDrop {
 impl PageDirectory {
     /// Opens the directory, or creates an empty one.
     pub fn open(path: &Path, cache: Cache, keep: Arc<dyn Any + Send + Sync>) -> Result<Arc<Self>> {
+        let _pass = Pass::new();
         let mut options = options();
         options.create_if_missing(!path.exists());
         let names = Rocks::list_cf(&options, path).unwrap_or_else(|_| vec![DEFAULT_FAMILY.into()]);
@@ -124,6 +134,7 @@ impl PageDirectory {
             io::ErrorKind::NotFound => damage(path, &cause).caused_by(cause),
             _ => Error::io("copy", path)(cause),
         })?;
+        let _pass = Pass::new();
         let rocks = open_read_only(&copy, &options());
         Self::wrap(rocks, path, Cache::new(0), Arc::new(scratch))
     }
@@ -135,6 +146,7 @@ impl PageDirectory {
         keep: Arc<dyn Any + Send + Sync>,
     ) -> Result<Arc<Self>> {
         static OPENED: AtomicU64 = AtomicU64::new(0);
+        exit_gate::note_opening();
         let rocks = rocks.map_err(failure(path))?;
         let stored = rocks.get(FLUSHED_STATE_KEY).map_err(failure(path))?;
         let flushed = match stored.as_deref() {
@@ -146,6 +158,7 @@ impl PageDirectory {
         };
         Ok(Arc::new(Self {
             rocks,
+            closing: None,
             path: path.into(),
             _membership: cache.join(),
             cache,
@@ -163,6 +176,7 @@ impl PageDirectory {
 
     /// Links the newest files into `target`, which must not exist.
     pub fn checkpoint(&self, target: &Path) -> Result<()> {
+        let _pass = Pass::new();
         let made = Checkpoint::new(&self.rocks)
             .and_then(|checkpoint| checkpoint.create_checkpoint(target));
         made.map_err(failure(&self.path))
@@ -180,6 +194,7 @@ impl PageDirectory {
         if blocks.peek().is_none() {
             return Ok(());
         }
+        let _pass = Pass::new();
         let (path, options) = (self.path.join(INGESTED), options());
         let write = || {
             let mut table = SstFileWriter::create(&options);

@@ -15,6 +15,7 @@ use prost::Message;
 use rocksdb::{BoundColumnFamily, FlushOptions, ReadOptions, SnapshotWithThreadMode, WriteBatch};
 
 use super::block_set::block_count;
+use super::exit_gate::Pass;
 use super::families::{self, BlockKey, DEFAULT_FAMILY, family_name};
 use super::layer::Layer;
 use super::listing::Listing;
@@ -299,6 +300,7 @@ impl RocksSnapshot {
         for (file, layer) in changes() {
             if self.stored(file.id).is_none() && !file.is_shared {
                 let older_families = 1 + layers.range(..file.id).count();
+                let _pass = Pass::new();
                 rocks
                     .create_cf(family_name(file), &family_options(older_families))
                     .map_err(failure(path))?;
@@ -345,6 +347,7 @@ impl RocksSnapshot {
         }
         // Older snapshots keep their handles, and RocksDB frees the space when the last is gone.
         for file in dead().filter(|file| !file.is_shared) {
+            let _pass = Pass::new();
             rocks.drop_cf(&family_name(file)).map_err(failure(path))?;
         }
         Ok(Self {

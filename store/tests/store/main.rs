@@ -12,6 +12,7 @@ mod damage;
 mod differential;
 mod encryption;
 mod errors;
+mod exiting;
 mod full_log;
 mod healing;
 mod holds;
