@@ -2,6 +2,7 @@
 
 use rocksdb::{BottommostLevelCompaction, CompactOptions, properties};
 
+use super::exit_gate::Pass;
 use super::families::family_name;
 use super::rocks::PageDirectory;
 
@@ -17,8 +18,10 @@ impl PageDirectory {
             let Ok(family) = self.family(&family_name(file)) else {
                 continue;
             };
+            let pass = Pass::new();
             let stored =
                 (self.rocks).property_int_value_cf(&family, properties::LIVE_SST_FILES_SIZE);
+            drop(pass);
             if stored.is_ok_and(|bytes| bytes > Some(2 * file.size + UNCOMPACTED_BYTES)) {
                 let mut all_levels = CompactOptions::default();
                 all_levels.set_bottommost_level_compaction(BottommostLevelCompaction::Force);

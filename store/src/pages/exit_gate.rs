@@ -1,7 +1,7 @@
 //! Keeps a program's exit apart from the calls that need RocksDB's static objects.
 //!
 //! An exit destroys those objects while other threads still run. RocksDB needs them to open, to
-//! close and to handle options, and would then crash the process. Reads and writes do without them.
+//! close and for its options and properties, and would then crash. Reads and writes do without them.
 //! The gate is built by the first opening in a process, so an exit at that very moment gets past it.
 
 use std::cell::Cell;
@@ -47,10 +47,13 @@ impl Drop for Pass {
     }
 }
 
-/// The first opening makes more static objects, and an exit runs the newest handler first.
-pub(super) fn note_opening() {
-    static REGISTERED: Once = Once::new();
-    REGISTERED.call_once(|| pagewake_client::at_exit(shut));
+/// Until one has succeeded, an opening may make more static objects, and an exit runs the newest
+/// handler first.
+pub(super) fn note_opening(has_succeeded: bool) {
+    static HAS_OPENED: AtomicBool = AtomicBool::new(false);
+    if !HAS_OPENED.fetch_or(has_succeeded, SeqCst) {
+        pagewake_client::at_exit(shut);
+    }
 }
 
 extern "C" fn shut() {

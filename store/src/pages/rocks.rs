@@ -146,7 +146,7 @@ impl PageDirectory {
         keep: Arc<dyn Any + Send + Sync>,
     ) -> Result<Arc<Self>> {
         static OPENED: AtomicU64 = AtomicU64::new(0);
-        exit_gate::note_opening();
+        exit_gate::note_opening(rocks.is_ok());
         let rocks = rocks.map_err(failure(path))?;
         let stored = rocks.get(FLUSHED_STATE_KEY).map_err(failure(path))?;
         let flushed = match stored.as_deref() {
